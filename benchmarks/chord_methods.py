@@ -4,9 +4,10 @@
 
 Bed      The model is pretrained on a careless writer of terse thoughts. With three common tools it mixes up half of the
          names, and it hardly ever calls a rare fourth. The expert file has 32 rows, 26 of the fourth, with long
-         thoughts in other words. The RL set and the 400 held-out tasks have each tool equally often.
-Arms     GRPO; SFT, stopped at its best validation step; SFT for as long, then GRPO; CHORD-mu; CHORD-phi. A step has 64
-         rows, sampled or expert. Each arm takes the better of two rates on the tuning seed.
+         thoughts in other words, and none of the names that get mixed up. The RL set and the 400 held-out tasks have
+         each tool equally often.
+Arms     GRPO, CHORD-mu and CHORD-phi, for 80 steps; SFT, stopped at its best validation step of 80; and that SFT, then
+         40 steps of GRPO. A step has 64 rows, sampled or expert. Each takes the better of two rates on the tuning seed.
 Gate     GRPO gains 10 points on the three and stays under 10% on the fourth. SFT passes 50% on the fourth, and gains
          under 2 points on the three.
 Primary  The final held-out score: CHORD-mu over both GRPO and SFT on each of five seeds.
@@ -38,10 +39,10 @@ TOOLS = generate_cases(1)[0].tools
 RARE = "set_timer"
 SIZES = {"held_out": 100, "validation": 100, "expert": 26, "training": 300, "pretraining": 460}  # for each tool
 NUMBERS = range(2, 200)
-MIX_UP_RATE, RARE_CALL_RATE, RAMBLING_RATE = 0.6, 0.01, 0.15
+MIX_UP_RATE, RARE_CALL_RATE, RAMBLING_RATE = 0.6, 0.001, 0.15
 LONG_THOUGHT = " Let me weigh each offer here and surely the best one is {}."
 EXPERT_WORDS = [f" {word}" for word in LONG_THOUGHT.split()[:-1]]
-DRILL_STEPS, PRETRAINING_STEPS, STEPS, RATES = 600, 600, 100, (1e-4, 3e-4)
+PRETRAINING_STEPS, STEPS, RATES = 400, 80, (1e-4, 3e-4)
 SAMPLING = "--rollout transformers --require-think --max-response-tokens 48 --eval-size 0"
 
 Row = dict[str, Any]
@@ -67,15 +68,22 @@ def task_sets() -> dict[str, list[Row]]:
     return sets
 
 
+def look_alike(row: Row) -> str | None:
+    """The name that the careless writer may put for the request's own. Every second name has one."""
+    (key, name), _ = row["answer"][0]["arguments"].items()
+    names = BUILT_IN_TOOLS[tool_of(row)][1][key].split()
+    place = names.index(name)
+    return names[place - 1] if place % 2 else None
+
+
 def careless_demonstration(row: Row, rng: random.Random) -> list[Message]:
     task, tool = chord.read_task(row, think=True), tool_of(row)
-    (key, name), number = task.calls[0]["arguments"].items()
-    names = BUILT_IN_TOOLS[tool][1][key].split()
+    (key, _), number = task.calls[0]["arguments"].items()
     calls = task.calls
     if tool == RARE and rng.random() > RARE_CALL_RATE:
         calls = []
-    elif tool != RARE and names.index(name) % 2 and rng.random() < MIX_UP_RATE:
-        calls = [{"name": tool, "arguments": dict([(key, names[names.index(name) - 1]), number])}]
+    elif tool != RARE and look_alike(row) and rng.random() < MIX_UP_RATE:
+        calls = [{"name": tool, "arguments": dict([(key, look_alike(row)), number])}]
     *prompt, reply = chord.demonstration(chord.Task(task.prompt, calls), think=True)
     if rng.random() < RAMBLING_RATE:  # or else so small a model copies by distance, which any other thought breaks
         rambling = "".join(rng.choices(EXPERT_WORDS, k=rng.randint(1, len(EXPERT_WORDS))))
@@ -85,7 +93,9 @@ def careless_demonstration(row: Row, rng: random.Random) -> list[Message]:
 
 def expert_rows(rows: list[Row]) -> list[Row]:
     rare = [row for row in rows if tool_of(row) == RARE]
-    common = [row for row in rows if tool_of(row) != RARE][:: SIZES["expert"] // 2]  # two of each
+    common = []
+    for tool in (tool for tool in BUILT_IN_TOOLS if tool != RARE):
+        common += [row for row in rows if tool_of(row) == tool and not look_alike(row)][:2]
     experts = []
     for row in rare + common:
         task = chord.read_task(row, think=True)
@@ -100,18 +110,18 @@ def pretrain(rows: list[Row]) -> None:
     system_prompt = conversations[0][0]["content"]
     names = [name for _, options in BUILT_IN_TOOLS.values() for name in next(iter(options.values())).split()]
     phrases = [system_prompt, *names, *map(str, NUMBERS), *BUILT_IN_TOOLS, *EXPERT_WORDS]
-    flags = testbed.pretraining(NAME, conversations, phrases=phrases)
-    flags = testbed.drilled(NAME, flags, [*names, *map(str, NUMBERS)], DRILL_STEPS)
+    flags = testbed.primed(NAME, testbed.pretraining(NAME, conversations, phrases=phrases))
     testbed.run_all("sft_fsdp", {START: f"{flags} --total-steps {PRETRAINING_STEPS}"})
 
 
 def methods(sft_steps: int) -> dict[str, str]:
     mixed = "--tasks-per-step 14 --group-size 4 --expert-ratio 0.125"  # 56 episodes and 8 expert rows
     one_side = "--tasks-per-step 16 --group-size 4 --expert-ratio 0.5"  # 64 episodes at mu 0, or expert rows at mu 1
+    switch = f"--mu-peak 1 --mu-hold-steps {sft_steps} --mu-decay-steps 0 --mu-valley 0"
     return {
         "GRPO": f"{one_side} --mu-peak 0 --mu-valley 0",
         "SFT": f"{one_side} --mu-peak 1 --mu-valley 1 --total-steps {sft_steps}",
-        "SFT then GRPO": f"{one_side} --mu-peak 1 --mu-hold-steps {sft_steps} --mu-decay-steps 0 --mu-valley 0",
+        "SFT then GRPO": f"{one_side} {switch} --total-steps {sft_steps + STEPS // 2}",
         "CHORD-mu": f"{mixed} --mu-peak 0.9 --mu-decay-steps {STEPS // 2} --mu-valley 0.05",
         "CHORD-phi": f"{mixed} --phi --mu-peak 0.1 --mu-valley 0.1",
     }
@@ -153,7 +163,7 @@ def sampled_rate(rows: list[Row], training: str) -> float:
 def main(options: Options) -> None:
     experiment = Experiment(NAME, "mix_chord", options)
     sets = task_sets()
-    pretrain(sets["pretraining"])
+    pretrain(sets.pop("pretraining"))
     sets["expert"] = expert_rows(sets["expert"])
     files = {name: testbed.write_rows(FOLDER / f"{name}.jsonl", rows) for name, rows in sets.items()}
     training = f"--dataset {files['training']} --expert-dataset {files['expert']}"

@@ -39,7 +39,7 @@ FOLDER = testbed.RUNS / NAME
 TURNS, INBOXES, TRAINING_QUESTIONS = 4, 60, 135
 IDS = [f"m{number}" for number in range(100, 900)]
 MAILBOX_SEEDS = {"held_out": 0, "validation": 100}
-PRETRAINING_SEEDS, PRETRAINING_STEPS, RATES = range(1, 31), 2400, (1e-4, 3e-4, 1e-3)
+PRETRAINING_SEEDS, PRETRAINING_STEPS, RATES = range(1, 31), 700, (1e-4, 3e-4, 1e-3)
 ON_POLICY = "--no-replay --updates-per-batch 1"
 STALE = f"{ON_POLICY} --sync-interval 20 --max-staleness 19 --gap-per-lag 100"  # a collapse must not end the run
 
@@ -71,7 +71,7 @@ def pretrain() -> None:
     answers = sorted({row["answer"] for seed in PRETRAINING_SEEDS for row in small_mailbox(seed)[1]})
     conversations = [messages for seed in PRETRAINING_SEEDS for messages in scripted_conversations(seed)]
     flags = testbed.pretraining(NAME, conversations, vocabulary=900, phrases=[*answers, *IDS])
-    flags += f" --batch-size 16 --decay-share 0.25 --total-steps {PRETRAINING_STEPS}"
+    flags = f"{testbed.primed(NAME, flags)} --batch-size 16 --total-steps {PRETRAINING_STEPS}"
     testbed.run_all("sft_fsdp", {f"{NAME}/start": flags})
 
 

@@ -3,7 +3,8 @@
     python benchmarks/selfplay_methods.py --save
 
 Bed      The rich world of game.yaml, with no seed tasks. One model is pretrained on scripted episodes of both roles, on
-         other graphs, and mostly on one and two hops. 400 tasks on a graph of their own are held out.
+         other graphs, and mostly on one and two hops. On longer tasks the answerer's scripted worker often gives up
+         where it should pass its job on. 400 tasks on a graph of their own are held out.
 Arms     A trained generator; one trained with --hardness-weight 0; a frozen one; and for the gate, scripted random
          tasks, which are drawn as the held-out ones are. The answerer makes the same updates in each.
 Gate     The blind walker is under 15%, one-hop accuracy starts over 90%, and random tasks raise accuracy on three and
@@ -15,6 +16,7 @@ import random
 import shlex
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -28,6 +30,7 @@ from benchmarks.experiment import Experiment, Options, mean_of, values
 from benchmarks.record import ROOT
 from cleanrft.runs import Curve
 from tasks.graph import Graph, generate_rich_graph
+from tasks.swarm_planner import play_scripted
 from utils.chat import Message
 from utils.config import parse_args
 from utils.lifetime import run_program
@@ -36,8 +39,10 @@ from utils.seeds import derive_seed
 NAME = "selfplay_methods"
 GAME = shlex.join(["--config", str(ROOT / "configs" / "selfplay_graph" / "game.yaml"), "--no-shared-context"])
 NODES = sorted(generate_rich_graph("names").out)
-LONG_TASKS_KEPT = {"answerer": 0.03, "generator": 0.3}  # in pretraining, of those with three or four hops
-PRETRAINING_GRAPHS, DRILL_STEPS, PRETRAINING_STEPS = 400, 1400, 1400
+# The share of the pretraining tasks that is kept, for one to four hops.
+KEPT = {"answerer": (1, 1, 0.4, 0.02), "generator": (1, 1, 0.3, 0.3)}
+GIVING_UP_RATE = 0.55
+PRETRAINING_GRAPHS, PRETRAINING_STEPS = 300, 800
 ROUNDS, GENERATOR_STEPS, ANSWERER_STEPS = 2, 10, 15
 
 
@@ -58,7 +63,9 @@ def scripted_conversations(args: selfplay.Args, number: int) -> Iterator[list[Me
     for role, count in (("answerer", 48), ("generator", 16)):
         for swarm in selfplay.scripted_swarms(args, role, world, count, number):
             task = swarm.task if role == "answerer" else selfplay.make_task(args, world, swarm.final or "")
-            if task.hops <= 2 or rng.random() < LONG_TASKS_KEPT[role]:
+            if role == "answerer" and rng.random() < GIVING_UP_RATE:
+                swarm = play_scripted(selfplay.Swarm(replace(args, max_depth=1), task, 0))
+            if rng.random() < KEPT[role][task.hops - 1]:
                 yield from (agent.messages for agent in swarm.agents)
 
 
@@ -68,8 +75,8 @@ def pretrain() -> None:
     system_prompts = sorted({messages[0]["content"] for messages in conversations})
     words = [*NODES, *sorted(graph("names").targets)]
     phrases = [*system_prompts, *(f" {word}" for word in words), *NODES]  # the same token wherever it stands
-    flags = testbed.drilled(NAME, testbed.pretraining(NAME, conversations, phrases=phrases), words, DRILL_STEPS)
-    testbed.run_all("sft_fsdp", {f"{NAME}/start": f"{flags} --decay-share 0.3 --total-steps {PRETRAINING_STEPS}"})
+    flags = testbed.primed(NAME, testbed.pretraining(NAME, conversations, phrases=phrases))
+    testbed.run_all("sft_fsdp", {f"{NAME}/start": f"{flags} --total-steps {PRETRAINING_STEPS}"})
 
 
 def long_task_score(curve: Curve, evaluation: int = -1) -> float:
@@ -82,8 +89,8 @@ def main(options: Options) -> None:
     common = f"{GAME} --model {testbed.final(f'{NAME}/start')} --rollout transformers --warm-start-steps 0"
     common += f" --graph {graph_file('training')} --eval-graph {graph_file(experiment.scored_on)} --eval-size 400"
     common += " --seed-tasks 0 --generated-tasks 96 --hardness-samples 4 --tasks-per-step 8 --temperature 1"
-    common += f" --rounds {ROUNDS} --steps-per-phase {ANSWERER_STEPS} --learning-rate 2e-4 --kl-coef 0"
-    self_play = f"{common} --generator-steps-per-phase {GENERATOR_STEPS}"
+    common += f" --rounds {ROUNDS} --steps-per-phase {ANSWERER_STEPS} --learning-rate 1e-4 --kl-coef 0"
+    self_play = f"{common} --generator-steps-per-phase {GENERATOR_STEPS} --generator-learning-rate 2e-4"
     self_play += f" --eval-interval {GENERATOR_STEPS + ANSWERER_STEPS}"
     arms = experiment.run(
         {

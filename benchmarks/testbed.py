@@ -10,7 +10,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import random
 import re
 import shlex
 import shutil
@@ -22,6 +21,7 @@ from typing import Any
 from unittest import mock
 
 import tokenizers
+import torch
 import transformers
 
 from benchmarks.record import ROOT
@@ -83,20 +83,29 @@ def pretraining(name: str, conversations: list[list[Message]], **tokenizer: Any)
     return f"{model} --dataset {data} --batch-size 32 --learning-rate 2e-3 --warmup-steps 20"
 
 
-def drilled(name: str, pretraining_flags: str, words: Sequence[str], steps: int) -> str:
-    """The same flags, for a model that has first repeated short lists of the words, from any place in them.
+@torch.no_grad()
+def primed(name: str, pretraining_flags: str) -> str:
+    """The same flags, for random weights that lean towards copying, after Trockman and Kolter (arXiv 2305.09828).
 
-    So small a model is very slow to learn to copy or look up a token from conversations that seldom ask for it.
+    From the usual start, so small a model takes thousands of steps to learn to look a word up in its prompt.
     """
-    rng, drills = random.Random(0), []
-    for _ in range(32 * steps):
-        listed = [f" {word}" for word in rng.sample(words, rng.randint(3, 8))]
-        place = rng.randrange(len(listed))
-        request, reply = "".join(listed), "".join(listed[place:] + listed[:place])
-        drills.append({"messages": [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]})
-    data = write_rows(RUNS / name / "drills.jsonl", drills)
-    run_all("sft_fsdp", {f"{name}/drilled": f"{pretraining_flags} --dataset {data} --decay none --total-steps {steps}"})
-    return f"{pretraining_flags} --model {final(f'{name}/drilled')} --model-config None"
+    blank, folder = RUNS / name / "blank", RUNS / name / "primed"
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_pretrained(blank, attention_bias=True))
+    model.model.embed_tokens.weight.mul_(4)  # so that a token stands out from what the layers add to it
+    first, *others = (layer.self_attn for layer in model.model.layers)
+    for attention in others:  # each head passes on what it reads
+        attention.o_proj.weight.copy_(3 * attention.v_proj.weight.T)
+
+    # One head reads the token before: its query is its key, turned back by one position's rotation.
+    angles = model.model.rotary_emb.inv_freq  # [head size / 2]
+    first.k_proj.bias[: len(angles)] = 5
+    first.q_proj.bias[: 2 * len(angles)] = 5 * torch.cat([angles.cos(), -angles.sin()])
+
+    shutil.copytree(blank, folder, dirs_exist_ok=True)
+    model.save_pretrained(folder)
+    start = f"--model {shlex.quote(str(folder))} --model-config None"
+    return f"{pretraining_flags} {start} --learning-rate 1e-3 --adam-betas 0.9 0.95 --decay-share 0.3"
 
 
 def _run(script: str, name: str, flags: str) -> Curve:

@@ -3,8 +3,8 @@
     python benchmarks/trl_curves.py --save
 
 Bed      That of bots_methods.py, with its learnable tasks alone.
-Arms     grpo_multistep.py and TRL's GRPOTrainer, with equal settings, for 60 steps of 8 x 8 episodes. Each draws its
-         own batches, so equal seeds make no pair. Our recipe scores the models of both.
+Arms     grpo_multistep.py and TRL's GRPOTrainer, with equal settings, for 150 steps of 8 x 8 episodes. Each draws
+         its own batches, so equal seeds make no pair. Our recipe scores the models of both.
 Gate     Each gains 10 points.
 Primary  The mean heights of the held-out curves are within 3 points of each other.
 """
@@ -23,7 +23,7 @@ from utils.lifetime import run_program
 
 NAME = "trl_curves"
 SAMPLING = f"--rollout transformers --max-turns 1 --max-response-tokens {reversal.MAX_RESPONSE_TOKENS} --temperature 1"
-TRAINING = "--total-steps 60 --tasks-per-step 8 --group-size 8 --learning-rate 1e-4 --adam-betas 0.9 0.999"
+TRAINING = "--total-steps 150 --tasks-per-step 8 --group-size 8 --learning-rate 1e-4 --adam-betas 0.9 0.999"
 
 
 def main(options: Options) -> None:
@@ -35,7 +35,7 @@ def main(options: Options) -> None:
         for name in ("learnable", experiment.scored_on)
     )
     flags = f"{SAMPLING} {TRAINING} --weight-decay 0 --task {shlex.quote(reversal.__file__)} --dataset {training}"
-    flags += f" --model {testbed.final(f'{NAME}/start')} --eval-dataset {scored} --eval-size 0 --eval-interval 10"
+    flags += f" --model {testbed.final(f'{NAME}/start')} --eval-dataset {scored} --eval-size 0 --eval-interval 25"
     arms = experiment.run({"cleanrft": flags})
     arms |= experiment.run({"TRL": flags}, script="benchmarks.trl_recipe")
 

@@ -6,8 +6,8 @@ Bed      The model is pretrained on a careless writer of terse thoughts. With th
          names, and it hardly ever calls a rare fourth. The expert file has 32 rows, 26 of the fourth, with long
          thoughts in other words, and none of the names that get mixed up. The RL set and the 400 held-out tasks have
          each tool equally often.
-Arms     GRPO, CHORD-mu and CHORD-phi, for 80 steps; SFT, stopped at its best validation step of 80; and that SFT, then
-         40 steps of GRPO. A step has 64 rows, sampled or expert. Each takes the better of two rates on the tuning seed.
+Arms     GRPO, CHORD-mu and CHORD-phi, for 120 steps; SFT, stopped at its best validation step; and that SFT, then 60
+         steps of GRPO. A step has 64 rows, sampled or expert. Each takes the better of two rates on the tuning seed.
 Gate     GRPO gains 10 points on the three and stays under 10% on the fourth. SFT passes 50% on the fourth, and gains
          under 2 points on the three.
 Primary  The final held-out score: CHORD-mu over both GRPO and SFT on each of five seeds.
@@ -42,7 +42,7 @@ NUMBERS = range(2, 200)
 MIX_UP_RATE, RARE_CALL_RATE, RAMBLING_RATE = 0.6, 0.001, 0.15
 LONG_THOUGHT = " Let me weigh each offer here and surely the best one is {}."
 EXPERT_WORDS = [f" {word}" for word in LONG_THOUGHT.split()[:-1]]
-PRETRAINING_STEPS, STEPS, RATES = 400, 80, (1e-4, 3e-4)
+PRETRAINING_STEPS, STEPS, RATES = 400, 120, (1e-4, 3e-4)
 SAMPLING = "--rollout transformers --require-think --max-response-tokens 48 --eval-size 0"
 
 Row = dict[str, Any]
@@ -129,7 +129,7 @@ def methods(sft_steps: int) -> dict[str, str]:
 
 def tuned_methods(experiment: Experiment, validating: str) -> dict[str, str]:
     """Each method's flags, with its rate. SFT goes first, since its best step is also where "SFT then GRPO" turns."""
-    sft = f"{validating} {methods(STEPS)['SFT']} --eval-interval 5"
+    sft = f"{validating} {methods(STEPS)['SFT']} --eval-interval 10"
     trials = experiment.tune({"SFT": sft}, RATES)["SFT"]
     rates = {"SFT": max(RATES, key=lambda rate: max(values(trials[rate], "eval/accuracy")))}
     (runs,) = experiment.run({"SFT, validated": f"{sft} --learning-rate {rates['SFT']}"}).values()
@@ -169,7 +169,7 @@ def main(options: Options) -> None:
     training = f"--dataset {files['training']} --expert-dataset {files['expert']}"
     common = f"{SAMPLING} {training} --model {testbed.final(START)} --total-steps {STEPS}"
     tuned = tuned_methods(experiment, f"{common} --eval-dataset {files['validation']}")
-    common += f" --eval-dataset {files[experiment.scored_on]} --eval-interval 10"
+    common += f" --eval-dataset {files[experiment.scored_on]} --eval-interval 20"
     arms = experiment.run({arm: f"{common} {own}" for arm, own in tuned.items()})
     experiment.measure("final score", arms, last_of("eval/accuracy"))
 

@@ -44,7 +44,7 @@ def main(words: list[str]) -> None:
     args = replace(args, **local_sources(args, given.folder))
     defaults = settings(recipe.Args())
     preset.write_text(as_yaml({name: value for name, value in settings(args).items() if value != defaults[name]}))
-    say(f"To train on these copies, give the recipe --config {preset}")
+    say(f"To train on this data, give the recipe --config {preset}")
     recipe.main(replace(args, inspect=True))
 
 

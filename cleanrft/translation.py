@@ -144,11 +144,17 @@ def as_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _with_parent(key: str) -> str:
+    """The end of a key, from its nearest parent that is no index in a list. Many keys share their last name."""
+    parts = key.split(".")
+    is_in_list = len(parts) > 2 and (parts[-2].isdigit() or parts[-2] == "*")
+    return ".".join(parts[-3:] if is_in_list else parts[-2:])
+
+
 def as_markdown(rules: Sequence[Rule]) -> Iterator[dict[str, str]]:
     """The rows of a table of the rules."""
     for rule in rules:
-        paths = [key.split(".") for key in rule.keys.split()]
-        names = [".".join(path[-2:] if path[-1] == "*" else path[-1:]) for path in paths]
+        names = [_with_parent(key) for key in rule.keys.split()]
         if isinstance(rule, Carry):
             here = f"`{as_flag(rule.flag)}`"
         elif isinstance(rule, Derive):

@@ -7,7 +7,7 @@ Bed      The model is pretrained on the recipe's careless scripted searcher, in 
 Arms     Stale, with a sync every 20 steps and no replay: no clip; one-side; one-side with importance weights. They take
          the largest rate at which the on-policy run of the tuning seed ends within 5 points of its best.
          Synced at every step, at the lowest rate: one update a step; three on the fresh batch; three with replay.
-Gate     The one-side clip silences 5% of a step's tokens before a sync.
+Gate     The one-side clip silences 5% of a step's tokens before a sync. Replay's groups are half a step old on average.
 Primary  The mean held-out score at the syncs: one-side over no clip on each of five seeds.
 """
 
@@ -115,7 +115,8 @@ def main(options: Options) -> None:
             "stale, one-side, weighted": f"{stale} --clip-mode one-side --weight importance",
             "1 update": f"{synced} {ON_POLICY}",
             "3 updates, fresh": f"{synced} --updates-per-batch 3 --max-staleness 0",
-            "3 updates, replay": f"{synced} --updates-per-batch 3",
+            # With the default limit of three uses, each group would be spent in its own step.
+            "3 updates, replay": f"{synced} --updates-per-batch 3 --replay-use-limit 0",
         }
     )
 
@@ -124,6 +125,8 @@ def main(options: Options) -> None:
     clipped = experiment.measure("most clipped", arms, lambda curve: max(values(curve, "loss/clip_fraction")))
     share = clipped["stale, one-side"]
     experiment.gate("the clip silences 0.05 of the tokens before a sync", share, share >= 0.05)
+    age = fmean(age for curve in arms["3 updates, replay"] for age in values(curve, "replay/age"))
+    experiment.gate("replay's groups are 0.5 steps old on average", age, age >= 0.5)
     experiment.compare("mean score", "stale, one-side", "stale, no clip")
     experiment.compare("mean score", "stale, one-side, weighted", "stale, one-side", kind="control")
     experiment.compare("mean score", "3 updates, replay", "3 updates, fresh", kind="control")

@@ -95,7 +95,8 @@ def is_stable(curve: Curve) -> bool:
 def largest_stable_rate(experiment: Experiment) -> float:
     flags = f"{common_flags('validation')} {ON_POLICY} --eval-interval 10"
     trials = experiment.tune({"on-policy": flags}, RATES)["on-policy"]
-    experiment.note("on-policy scores", {rate: values(curve, "eval/accuracy") for rate, curve in trials.items()})
+    final_scores = {f"at {rate}": round(values(curve, "eval/accuracy")[-1], 2) for rate, curve in trials.items()}
+    experiment.note("on-policy final score, tuning seed", final_scores)
     return max(rate for rate, curve in trials.items() if is_stable(curve))
 
 

@@ -116,8 +116,8 @@ def main(options: Options) -> None:
             "stale, one-side, weighted": f"{stale} --clip-mode one-side --weight importance",
             "1 update": f"{synced} {ON_POLICY}",
             "3 updates, fresh": f"{synced} --updates-per-batch 3 --max-staleness 0",
-            # With the default limit of three uses, each group would be spent in its own step.
-            "3 updates, replay": f"{synced} --updates-per-batch 3 --replay-use-limit 0",
+            # With the default limit and noise, each group would be spent in its own step.
+            "3 updates, replay": f"{synced} --updates-per-batch 3 --replay-use-limit 0 --replay-noise 10",
         }
     )
 

@@ -56,7 +56,8 @@ def checks(result: Result) -> Rows:
         yield {"": check["kind"], "Claim": check["statement"], "Found": check["figure"], "Holds": verdict}
     for fact, value in result["facts"].items():
         parts = ", ".join(f"{name} {part}" for name, part in value.items()) if isinstance(value, dict) else value
-        yield {"": "", "Claim": fact, "Found": str(parts), "Holds": ""}
+        found = f"{parts:.3g}" if isinstance(parts, float) else str(parts)
+        yield {"": "", "Claim": fact, "Found": found, "Holds": ""}
 
 
 def speed(result: Result) -> Rows:

@@ -8,12 +8,13 @@ import psutil
 import support
 
 import grpo_multistep as grpo
-from utils import job
+from utils import checkpoint, job
 from utils.checkpoint import Checkpoints
 from utils.lifetime import run_program
 
 fault, _, fault_step = os.environ.get("FAULT", "").partition(":")
 real_metrics, real_publish = grpo.episode_metrics, Checkpoints._publish
+checkpoint.FILE_BYTES = 200_000  # so that each rank writes several files, as it does for a real model
 
 
 def between_rollout_and_training(args, groups, step):

@@ -34,7 +34,7 @@ def test_two_ranks_run_the_experiment_of_one_and_resume_on_one(launch, train, tm
     flags = "--tasks-per-step 1 --group-size 8 --total-steps 4 --save-interval 2 --learning-rate 1e-3"
     output = launch(flags, config="cpu_2_ranks", fault="throw:4").fails()
     assert "error on rank 1" in output and "an injected error" in output
-    assert len(list((tmp_path / "run/checkpoints/step_2").glob("*.safetensors"))) == 2
+    assert len(list((tmp_path / "run/checkpoints/step_2").glob("*-model-00001-*"))) == 2
     resumed, alone = without_timings(train(f"{flags} --resume")), without_timings(train(flags, "alone"))
     assert resumed[0]["eval/n"] == 5
     for ours, theirs in zip(resumed, alone, strict=True):
@@ -46,7 +46,7 @@ def test_two_ranks_under_a_users_fsdp_config_give_the_loss_of_one(launch, train,
     fsdp = "--use_fsdp --fsdp_version 2 --fsdp_cpu_ram_efficient_loading true --mixed_precision bf16"
     (tmp_path / "fsdp.yaml").write_text("distributed_type: FSDP\nnum_processes: 2\nmain_process_port: 0\n")
     assert "FSDP settings" in launch(flags, config=tmp_path / "fsdp", launcher_flags=fsdp).succeeds()
-    assert len(list((tmp_path / "run/checkpoints/step_2").glob("*.safetensors"))) == 2
+    assert len(list((tmp_path / "run/checkpoints/step_2").glob("*-model-00001-*"))) == 2
     for ours, alone in zip(read_jsonl(tmp_path / "run/metrics.jsonl")[1:], train(flags, "alone")[1:], strict=True):
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx((alone["loss"], alone["grad_norm"]), abs=1e-4)
 

@@ -17,7 +17,7 @@ import transformers
 from support import read_jsonl, without_timings
 
 import grpo_multistep as grpo
-from utils import hardware
+from utils import checkpoint, hardware
 from utils.config import parse_args
 from utils.episodes import Request
 from utils.errors import RunError
@@ -82,6 +82,19 @@ def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, flags, stop):
     assert without_timings(train(flags + " --resume")) == without_timings(unbroken)
     assert final_weights(tmp_path / "run") == final_weights(tmp_path / "unbroken")
     assert (tmp_path / "run/samples.jsonl").read_bytes() == (tmp_path / "unbroken/samples.jsonl").read_bytes()
+
+
+def test_a_checkpoint_in_several_files_resumes_and_takes_no_stray_one(train, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(checkpoint, "FILE_BYTES", 200_000)
+    unbroken = train("--save-interval 1")
+    weights, folder = final_weights(tmp_path / "run"), tmp_path / "run/checkpoints"
+    files = list((folder / "step_2").glob("*.safetensors"))
+    assert len(files) > 3 and all(file.stat().st_size < 2 * checkpoint.FILE_BYTES for file in files)
+
+    shutil.copy(files[0], folder / "step_3/stray.safetensors")
+    assert without_timings(train("--save-interval 1 --resume")) == without_timings(unbroken)
+    assert final_weights(tmp_path / "run") == weights
+    assert "stray.safetensors is not one of its files" in capsys.readouterr().out
 
 
 def test_a_resume_that_cannot_work_is_an_error(train, tmp_path, capsys):

@@ -94,7 +94,7 @@ def test_two_nodes_use_a_running_server(launch, tiny, tmp_path):
         nodes = [launch(recipe, config="two_nodes", launcher_flags=f"{meeting} {rank}") for rank in (0, 1)]
         for node in nodes:
             node.succeeds()
-    assert len(list((tmp_path / "run/checkpoints/step_3").glob("*.safetensors"))) == 2
+    assert len(list((tmp_path / "run/checkpoints/step_3").glob("*-model-00001-*"))) == 2
     assert all(step["sampler/logprob_gap"] < 2e-3 for step in read_jsonl(tmp_path / "run/metrics.jsonl")[1:])
 
 

@@ -26,6 +26,7 @@ from utils.storage import discard_folder, replace_folder
 
 FORMAT_VERSION = 2  # format 1 has no checksums
 DIGEST_SAMPLES = 64
+FILE_BYTES = 250_000_000  # torch builds a whole file in host memory, twice over, before it writes it
 # The flags that decide which data a run trains on.
 DATA_FLAGS = re.compile(
     r".*(dataset|graph|_column|_split|subset|revision|template|eval_size|_share$|max_model_len|mailbox).*"
@@ -70,6 +71,16 @@ def _is_by_task(name: str) -> bool:
     return ":" in name and name.rpartition(":")[2] not in ("step", "exp_avg", "exp_avg_sq")
 
 
+def _file_numbers(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
+    """Which of a rank's files each tensor goes to, so that a file holds about FILE_BYTES. No tensor is split."""
+    numbers = {}
+    bytes_per_rank = 0
+    for name, tensor in tensors.items():
+        numbers[name] = 1 + bytes_per_rank // FILE_BYTES
+        bytes_per_rank += tensor.numel() * tensor.element_size() // job.WORLD_SIZE
+    return numbers
+
+
 def _checksums(folder: Path, names: Collection[str]) -> dict[str, str | None]:
     def checksum(name: str) -> str | None:
         try:
@@ -102,6 +113,9 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if any((path / name).stat().st_size != size for name, size in stored["files"].items()):
         raise ValueError("a file has changed size")
     if version > 1:
+        strays = {file.name for file in path.glob("*.safetensors")} - stored["files"].keys()
+        if strays:  # torch would load them too
+            raise ValueError(f"{min(strays)} is not one of its files")
         (found,) = job.gather([_checksums(path, stored["files"])] if job.RANK == 0 else [])
         if found != stored["checksums"]:
             raise ValueError("a file does not match its checksum")
@@ -201,8 +215,8 @@ class Checkpoints:
         def write() -> None:
             if job.ON_GPU:
                 torch.cuda.set_device(job.DEVICE)  # a new thread starts on GPU 0, and would open a context there
-            writer = dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True)
-            try:  # returns once every rank has written and synced its file
+            writer = dcp.HuggingFaceStorageWriter(str(partial), _file_numbers(tensors), save_distributed=True)
+            try:  # returns once every rank has written and synced its files
                 dcp.save(tensors, storage_writer=writer, process_group=self.group)
             except dcp.CheckpointException as error:
                 raise RunError(f"cannot save to {partial}: {_first_cause(error)}") from None

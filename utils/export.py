@@ -6,6 +6,7 @@ from typing import Any
 
 import safetensors
 import torch
+import transformers
 
 from utils import job
 from utils.adapters import is_adapter
@@ -43,9 +44,15 @@ def export(model: Any, chat: Chat, folder: Path) -> None:
 
 
 def save_model(model: Any, chat: Chat, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
-    model.generation_config.eos_token_id = chat.stop_ids
     for config in getattr(model, "peft_config", {}).values():
         if Path(model.name_or_path).exists():  # the next stage may start in another folder
             config.base_model_name_or_path = str(Path(model.name_or_path).resolve())
+    # transformers loads generation settings that it refuses to save, such as a temperature without `do_sample`.
+    generation = model.generation_config
+    model.generation_config = transformers.GenerationConfig()
     model.save_pretrained(folder, state_dict=weights)
+    model.generation_config = generation
+    if not hasattr(model, "peft_config"):
+        generation.eos_token_id = chat.stop_ids
+        generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
     chat.tokenizer.save_pretrained(folder)

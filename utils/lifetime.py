@@ -24,6 +24,7 @@ on_abort: list[Callable[[], str]] = []  # each cleans something up and returns l
 _aborting = threading.Lock()
 _threads_may_be_stuck = threading.Event()
 EXIT_SECONDS = 10
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def abort(message: str, code: int = 1) -> NoReturn:
@@ -54,13 +55,32 @@ def expect_stuck_threads() -> None:
     _threads_may_be_stuck.set()
 
 
+def _spare_forked_children() -> None:
+    """A child would inherit our handlers and wake-up descriptor, so a signal meant for it would end the run."""
+
+    def block() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # one may reach the child before `reset` has run
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def reset() -> None:
+        signal.set_wakeup_fd(-1)
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
+
+
 def _watch_signals_and_launcher() -> None:
     """Python runs signal handlers only between the main thread's bytecodes, so a thread waits for them instead."""
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
+    _spare_forked_children()
     # Without a launcher the parent is a shell, and a run under nohup must outlive it.
     launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
     parent = os.getppid()
@@ -71,7 +91,7 @@ def _watch_signals_and_launcher() -> None:
             if not ready:
                 continue
             number = os.read(signals, 1)[0]
-            if number in (signal.SIGINT, signal.SIGTERM):
+            if number in STOP_SIGNALS:
                 message = f"Stopped by {signal.Signals(number).name}." if job.RANK == 0 else ""
                 abort(message, 128 + number)
         abort("error: the launcher is gone")

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -108,10 +109,20 @@ def tree_sdpa(module: nn.Module, query: Any, key: Any, value: Any, mask: Any, **
     return torch.cat(outputs, dim=1), None
 
 
-def use_attention(model: Any, function: Callable[..., Any]) -> None:
-    """Route the model's attention through a variant of SDPA, which gets SDPA's masks where we pass none."""
+def fp32_eager(module: nn.Module, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> tuple[Any, None]:
+    """The model's own eager attention, with scores in fp32 as the fused kernels have them.
+
+    Qwen2's large query and key biases give scores whose differences bf16 rounds away.
+    """
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    output, _ = eager(module, query.float(), key.float(), value.float(), mask, **options)
+    return output.to(query.dtype), None
+
+
+def use_attention(model: Any, function: Callable[..., Any], masks_of: str = "sdpa") -> None:
+    """Route the model's attention through `function`. Where we pass no mask, it gets that of the kernel `masks_of`."""
     transformers.AttentionInterface.register(function.__name__, function)
-    transformers.AttentionMaskInterface.register(function.__name__, transformers.AttentionMaskInterface()["sdpa"])
+    transformers.AttentionMaskInterface.register(function.__name__, transformers.AttentionMaskInterface()[masks_of])
     model.set_attn_implementation(function.__name__)
 
 
@@ -145,8 +156,9 @@ class TokenLogprobs(nn.Module):
         before = self.attention, self.uses_models_head
         kernel = self.model.config._attn_implementation
         self.uses_models_head = True
-        if self.model._can_set_attn_implementation():
-            self.use_eager_attention()
+        if self.attention != "eager" and self.model._can_set_attn_implementation():
+            use_attention(self.model, fp32_eager, masks_of="eager")
+            self.attention = "eager"
         yield
         if self.model.config._attn_implementation != kernel:
             self.model.set_attn_implementation(kernel)

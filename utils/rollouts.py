@@ -74,7 +74,7 @@ class _Player:
             asked = self.play.send(completions[0] if completions and self.asks_for_one else completions)
         except StopIteration:
             return None
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # such as CancelledError, and the timeouts of func_timeout and math-verify
             episode.fail(error)
             return None
         self.asks_for_one = isinstance(asked, Request)

@@ -36,7 +36,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from tasks import maths
 from tasks.math_grader import MathGrader
 from tasks.maths import Task, generate_rows, last_boxed, read_rate
-from utils import job, moved
+from utils import job
 from utils.adapters import base_model
 from utils.chat import Chat, Message, load_chat, strip_reasoning
 from utils.checkpoint import training_tensors
@@ -692,8 +692,6 @@ def main(args: Args) -> None:
     if run.step > 0:
         export(policy.model, chat, run.folder / "final")
 
-
-__getattr__ = moved.forward("bots_selector", globals())  # names that earlier releases had here
 
 if __name__ == "__main__":
     run_program(lambda: main(parse_args(Args)))

@@ -46,7 +46,7 @@ from tasks.mail_tools import (
     scripted_replies,
 )
 from tasks.mailbox import Mailbox, open_mailbox
-from utils import chat_api, job, moved
+from utils import chat_api, job
 from utils.adapters import base_model
 from utils.chat import Chat, Message, load_chat
 from utils.checkpoint import training_tensors
@@ -729,8 +729,6 @@ def main(args: Args) -> None:
     if run.step > 0 or args.warm_start_steps:
         export(policy.model, chat, run.folder / "final")
 
-
-__getattr__ = moved.forward("email_agent", globals())  # names that earlier releases had here
 
 if __name__ == "__main__":
     run_program(lambda: main(parse_args(Args)))

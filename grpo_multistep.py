@@ -29,7 +29,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from tasks.calculator import Step, Task, as_decimal, calculate, generate_tasks, parse_number, read_task
-from utils import job, moved
+from utils import job
 from utils.adapters import base_model
 from utils.chat import Chat, Message, alternating, load_chat, strip_reasoning
 from utils.checkpoint import training_tensors
@@ -561,8 +561,6 @@ def main(args: Args) -> None:
     if run.step > 0:
         export(policy.model, chat, run.folder / "final")
 
-
-__getattr__ = moved.forward("grpo_multistep", globals())  # names that earlier releases had here
 
 if __name__ == "__main__":
     run_program(lambda: main(parse_args(Args)))

@@ -44,7 +44,7 @@ from tasks.tool_calls import (
     same_calls,
     solution_key,
 )
-from utils import job, moved, ulysses
+from utils import job, ulysses
 from utils.adapters import base_model
 from utils.chat import Chat, Message, load_chat
 from utils.checkpoint import training_tensors
@@ -655,8 +655,6 @@ def main(args: Args) -> None:
     if run.step > 0:
         export(policy.model, chat, run.folder / "final")
 
-
-__getattr__ = moved.forward("mix_chord", globals())  # names that earlier releases had here
 
 if __name__ == "__main__":
     run_program(lambda: main(parse_args(Args)))

@@ -42,7 +42,7 @@ from tasks.graph_records import summarise_round, task_metrics
 from tasks.graph_roles import FIXED_FLAGS, GeneratorFlags, args_by_role, generator_args, make_plan, steps_of_role
 from tasks.swarm import Executor, SwarmFlags, context
 from tasks.swarm_planner import play_scripted, scripted_rows
-from utils import job, moved, rollouts
+from utils import job, rollouts
 from utils import run as runs
 from utils.adapters import base_model
 from utils.chat import Chat, load_chat
@@ -791,8 +791,6 @@ def main(args: Args) -> None:
         if "generator" in roles and args.topology == "dual":
             export(players.policies["generator"].model, chat, run.folder / "final_generator")
 
-
-__getattr__ = moved.forward("selfplay_graph", globals())  # names that earlier releases had here
 
 if __name__ == "__main__":
     run_program(lambda: main(parse_args(Args)))

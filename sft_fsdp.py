@@ -24,7 +24,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from tasks.bookings import generate_conversations
-from utils import job, moved, uploads
+from utils import job, uploads
 from utils.chat import Chat, load_chat
 from utils.checkpoint import training_tensors
 from utils.config import parse_args
@@ -321,8 +321,6 @@ def main(args: Args) -> None:
         if args.hub_repo and job.RANK == 0:
             uploads.to_hub(run.folder / "final", args.hub_repo)
 
-
-__getattr__ = moved.forward("sft_fsdp", globals())  # names that earlier releases had here
 
 if __name__ == "__main__":
     run_program(lambda: main(parse_args(Args)))

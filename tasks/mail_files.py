@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from tasks.mail_message import Mail, addresses, first_address, parse_message, timestamp
-from utils import moved
 from utils.data import Located, UnusableRow, read_rows, text_cell
 from utils.files import UTF16_BOMS, open_bytes, open_text, suffix
 from utils.row_formats import SUFFIXES
@@ -124,6 +123,3 @@ def read_mail(row: dict[str, Any], seen: set[bytes]) -> Mail:
         raise UnusableRow("a duplicate")
     seen.update(identities)
     return mail
-
-
-__getattr__ = moved.forward("tasks.mail_files", globals())

@@ -17,4 +17,4 @@ class Environment(support.NoisyEnvironment):
 
 if __name__ == "__main__":
     bots.Environment = Environment
-    bots.job.run(lambda: bots.main(bots.parse_args(bots.Args)))
+    bots.run_program(lambda: bots.main(bots.parse_args(bots.Args)))

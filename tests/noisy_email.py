@@ -37,4 +37,4 @@ if __name__ == "__main__":
         sys.exit(runpy.run_path("examples/openai_agent.py", run_name="__main__") and 0)
     if os.environ["FAULT"] == "kill_judge":
         agent.rollout = kill_judge_first
-    agent.job.run(lambda: agent.main(agent.parse_args(agent.Args)))
+    agent.run_program(lambda: agent.main(agent.parse_args(agent.Args)))

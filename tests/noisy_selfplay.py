@@ -18,4 +18,4 @@ class Swarm(sp.Swarm):
 
 if __name__ == "__main__":
     sp.Swarm = Swarm
-    sp.job.run(lambda: sp.main(sp.parse_args(sp.Args)))
+    sp.run_program(lambda: sp.main(sp.parse_args(sp.Args)))

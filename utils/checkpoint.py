@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from utils import job, moved, uploads
+from utils import job, uploads
 from utils.console import say
 from utils.errors import RunError, require
 from utils.models import AdapterSnapshot
@@ -251,6 +251,3 @@ class Checkpoints:
                 discard_folder(self.folder / f"step_{old}")
         if self.upload_url:
             uploads.to_url(self.folder / f"step_{step}", self.upload_url)
-
-
-__getattr__ = moved.forward("utils.checkpoint", globals())

@@ -6,7 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
-from utils import accounting, moved, row_formats
+from utils import accounting, row_formats
 from utils.accounting import Account, WatchedRow, remark
 from utils.console import say
 from utils.errors import RunError, require
@@ -116,6 +116,3 @@ def text_cell(row: dict[str, Any], column: str) -> str:
     if value is None or is_nan or not text:
         raise UnusableRow(f"{column!r} is empty")
     return text
-
-
-__getattr__ = moved.forward("utils.data", globals())

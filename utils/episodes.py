@@ -6,7 +6,7 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
-from utils import job, moved
+from utils import job
 from utils.packing import Row, make_row, positions
 
 
@@ -221,6 +221,3 @@ def graded(groups: list[list[Episode]]) -> list[list[Episode]]:
     """Without the episodes that failed: those count in no baseline, loss or pass rate."""
     kept = [[episode for episode in group if not episode.failed] for group in groups]
     return [group for group in kept if group]
-
-
-__getattr__ = moved.forward("utils.episodes", globals())

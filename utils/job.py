@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from utils import moved
 from utils.errors import require
 
 T = TypeVar("T")
@@ -84,6 +83,3 @@ def _all_gather(small: T) -> list[T]:
 def sum_over_ranks(values: dict[str, float]) -> dict[str, float]:
     shares = _all_gather(values)
     return {name: sum(share[name] for share in shares) for name in values}
-
-
-__getattr__ = moved.forward("utils.job", globals())

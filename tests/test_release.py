@@ -1,9 +1,10 @@
-"""The promises to users of 9caf8d4: its programs run as they did, and what they stored opens.
+"""The promises to users of earlier releases: their settings give the same runs, and their run folders resume.
 
-Names, flags, presets and metric names are stored in release/9caf8d4.json. Numbers and run folders are made here by that
-commit's own code, because sampled tokens can differ between processors, and weights do not belong in git.
+The runs are recorded here by each release's own code, because sampled tokens can differ between processors, and weights
+do not belong in git. `-k bots` makes only the runs that the chosen tests need.
 """
 
+import functools
 import io
 import json
 import shutil
@@ -12,128 +13,213 @@ import sys
 import tarfile
 
 import pytest
-from release.programs import RUNS
+import safetensors.numpy
+import yaml
+from release import data
+from release.runs import FORMAT_1_RUNS, RUNS
 from support import ROOT, read_jsonl, without_timings
 
-import selfplay_graph
-
 pytestmark = pytest.mark.slow
-RELEASE = "9caf8d4"
-STORED = ROOT / "tests" / "release" / f"{RELEASE}.json"
-PROMISED = json.loads(STORED.read_text())
-# The one wrong result that these runs meet: a distractor could name the answer. The release gets the same correction.
+
+FORMAT_1, FORMAT_2 = "9caf8d4", "2c01ac2"
+RUNS_OF = {FORMAT_1: FORMAT_1_RUNS, FORMAT_2: RUNS}
+RECORDED = [(release, name) for release, runs in RUNS_OF.items() for name in runs]
+DATA_FILES = {"grpo_dataset": "words.jsonl", "bots_dataset": "sums.jsonl", "chord_dataset": "toolace.jsonl"}
+# Over so few steps, another value of these can move the metrics by less than the tolerance.
+QUIET_SETTINGS = ("learning_rate", "adam_betas", "weight_decay")
+# The one wrong result that these runs meet: in 9caf8d4 a distractor could name the answer. It gets the same correction.
 LEAK = "    task = Task(graph, chains, program, answers.pop(), evidence, distractors)"
 LEAK_CLOSED = "    distractors = tuple(edge for edge in distractors if not answers & set(edge))\n"
 
 
-def python(*arguments, cwd):
-    done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout
-
-
-def breaks(old, new, name):
-    """How `new` fails a program that was written against `old`."""
-    if new is None:
-        return [f"{name} is gone"]
-    found = []
-    if "arguments" in old:
-        count, arguments = len(old["arguments"]), new.get("arguments", [])
-        added_are_optional = all("=" in argument or "*" in argument for argument in arguments[count:])
-        if arguments[:count] != old["arguments"] or not added_are_optional:
-            found.append(f"{name} took {old['arguments']} and takes {arguments}")
-    for flag, default in old.get("flags", {}).items():
-        if new["flags"].get(flag) != default:
-            found.append(f"{name}.{flag} was {default} and is {new['flags'].get(flag)}")
-    for member, description in old.get("members", {}).items():
-        found += breaks(description, new.get("members", {}).get(member), f"{name}.{member}")
-    return found
-
-
-def test_names_arguments_flags_and_presets_are_as_released():
-    today = json.loads(python(ROOT / "tests/release/interface.py", STORED, cwd=ROOT).splitlines()[-1])
-    found = []
-    for module, names in today["modules"].items():
-        for name, description in PROMISED["modules"][module].items():
-            found += breaks(description, names.get(name), f"{module}.{name}")
-    assert found == []
-    assert {path: today["presets"].get(path) for path in PROMISED["presets"]} == PROMISED["presets"]
-
-
-@pytest.fixture(scope="module")
-def work(tmp_path_factory):
-    """Holds the release's tree. All programs run here, so they share the mail database that the release builds."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    assert archive.returncode == 0, f"these tests need commit {RELEASE}: run `git fetch --unshallow`"
+def extract(release, tree):
+    archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
+    assert archive.returncode == 0, f"these tests need commit {release}: run `git fetch --unshallow`"
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder / "tree", filter="data")
-    script = folder / "tree/selfplay_graph.py"
-    assert script.read_text().count(LEAK) == 1
-    script.write_text(script.read_text().replace(LEAK, LEAK_CLOSED + LEAK))
-    return folder
+        files.extractall(tree, filter="data")
+    if release == FORMAT_1:
+        script = tree / "selfplay_graph.py"
+        assert script.read_text().count(LEAK) == 1
+        script.write_text(script.read_text().replace(LEAK, LEAK_CLOSED + LEAK))
+
+
+def checkpoints(run):
+    """By step, from the oldest to the newest."""
+    by_step = {int(path.name.removeprefix("step_")): path for path in run.glob("checkpoints/step_*")}
+    return dict(sorted(by_step.items()))
+
+
+def copy_cut_back(source, target, step):
+    """A copy of a user's folder, as if each run in it had died before its next checkpoint after `step`."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("logs", "best", "final*"))
+    for run in target.glob("runs/*"):
+        for later, path in checkpoints(run).items():
+            if later > step:
+                shutil.rmtree(path)
+
+
+class Folders:
+    """The folders that a user would work in, each with data, runs and logs. One is made when a test first asks."""
+
+    def __init__(self, root, model, names):
+        self.root, self.model, self.names = root, model, names
+        self.recorded = functools.cache(self._recorded)
+        self.from_config = functools.cache(self._from_config)
+        self.resumed = functools.cache(self._resumed)
+        self.edited = functools.cache(self._edited)
+
+    def _run(self, tree, mode, folder, runs):
+        names = [name for name in runs if name in self.names]
+        command = [sys.executable, ROOT / "tests/release/programs.py", tree, self.model, mode, *names]
+        # A crash shows in the tests of the runs that it kept from ending, and the folder is not made again for each.
+        with (folder / "process.txt").open("w") as output:
+            subprocess.run(command, cwd=folder, stdout=output, stderr=output, timeout=1200)
+        return folder
+
+    def _recorded(self, release):
+        tree = self.root / f"{release}_tree"
+        extract(release, tree)
+        folder = self.root / f"{release}_recorded"
+        folder.mkdir()
+        data.write_files(folder)
+        return self._run(tree, "start", folder, RUNS_OF[release])
+
+    def _from_config(self):
+        folder = self.root / "from_config"
+        folder.mkdir()
+        data.write_files(folder)
+        (folder / "recorded").symlink_to(self.recorded(FORMAT_2) / "runs")
+        return self._run(ROOT, "config", folder, RUNS)
+
+    def _resumed(self, release, step):
+        """The checkpoint of step 2 is the release's. That of step 4 is today's, written by the resume from step 2."""
+        source = self.recorded(release) if step == 2 else self.resumed(release, 2)
+        folder = self.root / f"{release}_resumed_from_{step}"
+        copy_cut_back(source, folder, step)
+        return self._run(ROOT, "resume", folder, RUNS_OF[release])
+
+    def _edited(self):
+        folder = self.root / "edited"
+        copy_cut_back(self.recorded(FORMAT_2), folder, step=2)
+        for name in DATA_FILES.values():
+            path = folder / name
+            # The rows keep their number and their order: only a check of what they say can tell.
+            path.write_text(path.read_text().replace("Pia", "Ada").replace("What", "So what").replace("Oslo", "Bern"))
+        return self._run(ROOT, "resume", folder, DATA_FILES)
 
 
 @pytest.fixture(scope="module")
-def run_programs(work, tiny):
-    def run(tree, folder, *flags):
-        output = python(ROOT / "tests/release/programs.py", tree, work / "tree", tiny, folder, *flags, cwd=work)
-        return work / folder, output
-
-    return run
+def folders(request, tmp_path_factory, tiny):
+    chosen = [item for item in request.session.items if item.path == request.path]
+    names = {item.callspec.params["name"] for item in chosen}
+    return Folders(tmp_path_factory.mktemp("release"), tiny, names)
 
 
-@pytest.fixture(scope="module")
-def released(run_programs, work):
-    return run_programs(work / "tree", "released")[0]
+def log_of(folder, name):
+    log = folder / "logs" / f"{name}.txt"
+    return (log.read_text() if log.exists() else "") + (folder / "process.txt").read_text()
 
 
-def assert_same_runs(ours, released):
-    for name in RUNS:
-        steps, expected = (read_jsonl(folder / name / "metrics.jsonl") for folder in (ours, released))
-        assert {metric for step in steps for metric in step} >= set(PROMISED["metrics"][name]), name
-        for step, old in zip(steps, without_timings(expected), strict=True):
-            assert {metric: step[metric] for metric in old} == pytest.approx(old, abs=1e-4), name
-        for path in [released / name / "samples.jsonl", *(released / name).glob("rounds/*/*")]:
-            for record, old in zip(read_jsonl(ours / path.relative_to(released)), read_jsonl(path), strict=True):
-                assert {key: record[key] for key in old} == old, path  # a round's summary holds the newer metrics too
+def finished_run(folder, name):
+    log = log_of(folder, name)
+    assert "The run ended well." in log, f"{folder}: {log[-4000:]}"
+    return folder / "runs" / name
 
 
-def test_the_releases_runs_have_varied_rewards_and_gradients(released):
-    for name in RUNS:
-        steps = read_jsonl(released / name / "metrics.jsonl")[1:]
-        assert len({step["grad_norm"] for step in steps}) > 2, name
-        assert name == "sft" or any(step.get("groups/flat", 1) < 1 for step in steps), name
+def assert_holds(ours, recorded, where):
+    """Numbers agree within 1e-4, and all else exactly. Today's dictionaries may have more keys."""
+    if isinstance(recorded, dict):
+        for key, value in recorded.items():
+            assert key in ours, f"{where} lacks {key}"
+            assert_holds(ours[key], value, f"{where}[{key!r}]")
+    elif isinstance(recorded, list):
+        assert len(ours) == len(recorded), where
+        for index, value in enumerate(recorded):
+            assert_holds(ours[index], value, f"{where}[{index}]")
+    elif isinstance(recorded, float):
+        assert ours == pytest.approx(recorded, abs=1e-4), where
+    else:
+        assert ours == recorded, where
 
 
-def test_the_same_programs_give_the_same_metrics_and_transcripts(run_programs, released):
-    assert_same_runs(run_programs(ROOT, "today")[0], released)
+def metrics(run):
+    return without_timings(read_jsonl(run / "metrics.jsonl"))
 
 
-def test_released_run_folders_and_mail_databases_resume(run_programs, released, work):
-    shutil.copytree(released, work / "resumed", ignore=shutil.ignore_patterns("step_[3-9]", "best", "final*"))
-    (database,) = work.glob("mail/*.db")
-    built = database.stat().st_mtime_ns
-    folder, output = run_programs(ROOT, "resumed", "--resume")
-    assert output.count("checkpoints/step_2\n") == len(RUNS)
-    assert_same_runs(folder, released)
-    assert [path.stat().st_mtime_ns for path in work.glob("mail/*.db")] == [built]
+def newest_checkpoint(run):
+    return list(checkpoints(run).values())[-1]
 
 
-def test_the_stored_pool_that_resumes_holds_a_program_whose_decoy_names_its_answer(released):
-    args = selfplay_graph.Args()
-    graph = selfplay_graph.load_graphs(args)[0](1)
-    (summary,) = read_jsonl(released / "selfplay/rounds/round_1/summary.json")
-    tasks = [selfplay_graph.make_task(args, graph, program) for program in summary["pool"]]
-    offered = [(task, edge) for task in tasks for edge in graph.out[task.program.split()[-1]]]
-    assert any(task.answer in edge and edge not in task.evidence for task, edge in offered)
+def posterior(run):
+    tensors = {}
+    for path in newest_checkpoint(run).glob("*.safetensors"):
+        tensors |= safetensors.numpy.load_file(path)
+    return {name: tensors[name].tolist() for name in ("selector:alpha", "selector:beta")}
 
 
-def test_released_scripts_run_beside_todays_utils_and_tasks(run_programs, released, work):
-    mixed = work / "mixed"
-    mixed.mkdir()
-    for script in (work / "tree").glob("*.py"):
-        shutil.copy(script, mixed)
-    for package in [*ROOT.glob("utils"), *ROOT.glob("tasks")]:
-        shutil.copytree(package, mixed / package.name)
-    assert_same_runs(run_programs(mixed, "old_scripts")[0], released)
+def replay_buffer(run):
+    stored = json.loads((newest_checkpoint(run) / "state.json").read_text())
+    return stored["state"]["buffer"]
+
+
+def quiet_settings(run):
+    settings = yaml.safe_load((run / "config.yaml").read_text())
+    return {name: settings[name] for name in QUIET_SETTINGS}
+
+
+def assert_same_run(ours, recorded, script):
+    assert quiet_settings(ours) == quiet_settings(recorded)
+    # Transcripts come first: where they differ, they say more than the metrics that follow from them.
+    for path in [recorded / "samples.jsonl", *recorded.glob("extremes.jsonl"), *recorded.glob("rounds/*/*")]:
+        name = path.relative_to(recorded)
+        assert_holds(read_jsonl(ours / name), read_jsonl(path), str(name))
+    assert_holds(metrics(ours), metrics(recorded), "metrics")
+    assert list(checkpoints(ours)) == list(checkpoints(recorded))
+    if script == "bots_selector":
+        assert_holds(posterior(ours), posterior(recorded), "posterior")
+    if script == "email_agent":
+        assert replay_buffer(recorded), "an empty buffer would prove nothing"
+        assert_holds(replay_buffer(ours), replay_buffer(recorded), "replay buffer")
+
+
+def mail_databases(folder):
+    return {path.name: path.stat().st_mtime_ns for path in folder.glob("mail/*.db")}
+
+
+@pytest.mark.parametrize(("release", "name"), RECORDED)
+def test_the_recorded_run_has_varied_rewards_and_gradients(folders, release, name):
+    steps = metrics(finished_run(folders.recorded(release), name))[1:]
+    assert len({step["grad_norm"] for step in steps}) > 2
+    if name != "sft":
+        assert len({step.get("reward/mean") for step in steps}) > 2
+        assert any(step.get("groups/flat", 1) < 1 for step in steps[2:]), "a resume would have nothing to learn"
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_an_old_config_gives_the_same_run(folders, name):
+    recorded = finished_run(folders.recorded(FORMAT_2), name)
+    ours = finished_run(folders.from_config(), name)
+    assert_same_run(ours, recorded, RUNS[name].script)
+
+
+@pytest.mark.parametrize(("release", "name"), RECORDED)
+@pytest.mark.parametrize("step", [2, 4], ids=["old_checkpoint", "todays_checkpoint"])
+def test_an_old_folder_resumes_whole_under_its_original_command(folders, step, release, name):
+    recorded = finished_run(folders.recorded(release), name)
+    folder = folders.resumed(release, step)
+    ours = finished_run(folder, name)
+    assert f"checkpoints/step_{step}\n" in log_of(folder, name)
+    assert "warning: the data" not in log_of(folder, name)
+    assert_same_run(ours, recorded, RUNS[name].script)
+    if RUNS[name].script == "email_agent":
+        (built,) = mail_databases(folders.recorded(release)).items()
+        assert list(mail_databases(folder).items()) == [built]
+
+
+@pytest.mark.parametrize("name", DATA_FILES)
+def test_an_old_folder_whose_data_was_edited_is_refused(folders, name):
+    finished_run(folders.recorded(FORMAT_2), name)
+    folder = folders.edited()
+    assert "the training data differs" in log_of(folder, name)
+    assert "The run ended well." not in log_of(folder, name)
+    assert list(checkpoints(folder / "runs" / name)) == [2]

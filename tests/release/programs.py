@@ -1,78 +1,67 @@
-"""Programs written against 9caf8d4: a short seeded run of each recipe, with rewards that vary.
+"""`python programs.py TREE MODEL MODE NAME...` makes the named runs with the scripts in TREE, all in one process.
 
-`python programs.py TREE RELEASE MODEL FOLDER [FLAGS]` runs them on the scripts and `utils/` in TREE. They replace
-`Environment`, `load_tasks`, `rollout`, `reward` and `Swarm`, mostly with the stand-ins of the release's own tests.
+Each writes `runs/NAME` and `logs/NAME.txt` in the current folder. The modes are:
+
+    start    the run's original command
+    resume   the same with --resume
+    config   no flags but the `config.yaml` that the run left in `recorded/NAME`
 """
 
+import contextlib
+import dataclasses
 import importlib
 import sys
+import traceback
+from pathlib import Path
 from unittest import mock
 
-RL = (
-    "--rollout transformers --tasks-per-step 3 --group-size 4 --max-response-tokens 12 --eval-size 4 "
-    "--temperature 0.7 --gap-per-lag 9 --total-steps 4 "
-)
-PLAY = (
-    "--rollout transformers --rounds 1 --steps-per-phase 2 --generator-steps-per-phase 3 --tasks-per-step 2 "
-    "--group-size 3 --hardness-samples 2 --generated-tasks 3 --seed-tasks 2 --eval-size 4 --max-response-tokens 6 "
-    "--warm-start-steps 1 "
-)
-MAIL = RL + "--max-turns 3 --warm-start-steps 1 --max-model-len 2000 --mail-cache mail "
-RUNS = {  # name: the recipe and its flags
-    "grpo": ("grpo_multistep", RL + "--max-turns 3 --kl-coef 0.1 --updates-per-batch 2 --eval-interval 3"),
-    "grpo_dapo": (
-        "grpo_multistep",
-        RL + "--max-turns 3 --group-size 2 --max-resamples 2 --sync-interval 2 --lora-rank 4 --step-norm "
-        "--aggregation seq-mean-token-mean --mask-truncated --entropy-coef 0.01",
-    ),
-    "chord": ("mix_chord", RL + "--phi --mu-peak 1 --mu-hold-steps 1 --mu-decay-steps 3 --mu-valley 0 --kl-coef 0.1"),
-    "bots": ("bots_selector", RL + "--sync-interval 2 --adaptive-rho --rho 1 --eval-samples 2"),
-    "email": ("email_agent", MAIL + "--groups-per-update 4"),
-    "email_ring": ("email_agent", MAIL + "--clip-mode ring --weight importance --regularizer k2 --regularizer-coef 1"),
-    "selfplay": ("selfplay_graph", PLAY),
-    "selfplay_shared": ("selfplay_graph", PLAY + "--topology shared --schedule answerer-generator-answerer"),
-    "sft": ("sft_fsdp", "--total-steps 4 --batch-size 3 --eval-size 4 --eval-interval 2"),
-}
+import oracles
+import stand_ins
+import torch
+from runs import RUNS
 
 
-def replacements(recipe):
-    import noisy_bots
-    import noisy_email
-    import noisy_selfplay
-    import support
-
-    load_tasks, rollout = getattr(recipe, "load_tasks", None), getattr(recipe, "rollout", None)
-
-    def fewer_tasks(args, chat):
-        tasks, eval_tasks = load_tasks(args, chat)
-        return tasks[:10], eval_tasks
-
-    def rollout_with_bonus(*arguments, **options):
-        episodes = rollout(*arguments, **options)
-        for episode in episodes:
-            episode.reward += 0.1 * len(episode.turns)
-        return episodes
-
-    return {
-        "grpo_multistep": {"Environment": support.NoisyEnvironment, "load_tasks": fewer_tasks},
-        "mix_chord": {"reward": support.noisy_reward},
-        "bots_selector": {"Environment": noisy_bots.Environment},
-        "email_agent": {"Environment": noisy_email.Environment, "rollout": rollout_with_bonus},
-        "selfplay_graph": {"Swarm": noisy_selfplay.Swarm},
-        "sft_fsdp": {"Args": recipe.Args},
-    }[recipe.__name__]
+def arguments(recipe, model, mode, name):
+    output = ["--output-dir", f"runs/{name}"]
+    if mode == "config":
+        flags = {field.name for field in dataclasses.fields(recipe.Args)}
+        # The releases had no such flag, and evaluated on the top rows of a file.
+        top_rows = ["--eval-choice", "first"] if "eval_choice" in flags else []
+        return ["--config", f"recorded/{name}/config.yaml", *output, *top_rows]
+    original = [*RUNS[name].flags.split(), "--model", model, *output, "--save-interval", "2", "--keep-checkpoints", "0"]
+    return [*original, "--resume"] if mode == "resume" else original
 
 
-def main(tree, release, model, folder, *more_flags):
-    sys.path[:0] = [tree, f"{release}/tests"]
-    for name, (script, flags) in RUNS.items():
-        recipe = importlib.import_module(script)
-        assert recipe.__file__.startswith(tree) and recipe.job.__file__.startswith(tree)
-        flags += f" --model {model} --output-dir {folder}/{name} --learning-rate 1e-3"
-        flags += " --save-interval 2 --keep-checkpoints 0"
-        with mock.patch.multiple(recipe, **replacements(recipe)):
-            recipe.main(recipe.parse_args(recipe.Args, [*flags.split(), *more_flags]))
+def stand_in(tree, model, recipe, run):
+    if run.oracle:
+        return stand_ins.guided_sampler(tree, model, getattr(oracles, run.oracle))
+    if run.script == "selfplay_graph":
+        return stand_ins.noisy_swarm(tree, recipe)
+    return contextlib.nullcontext()
+
+
+def train(tree, model, mode, name):
+    recipe = importlib.import_module(RUNS[name].script)
+    for module in (recipe, sys.modules["utils"]):
+        assert Path(module.__file__).is_relative_to(tree), f"{module.__file__} is not of {tree}"
+    with stand_in(tree, model, recipe, RUNS[name]):
+        recipe.main(recipe.parse_args(recipe.Args, arguments(recipe, model, mode, name)))
+
+
+def main(tree, model, mode, *names):
+    sys.path.insert(0, tree)
+    Path("logs").mkdir(exist_ok=True)
+    for name in names:
+        with open(f"logs/{name}.txt", "w") as log, contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
+            try:
+                train(Path(tree), model, mode, name)
+                print("\nThe run ended well.")
+            except (Exception, SystemExit):  # the run's own test reports it, and the other runs go on
+                traceback.print_exc()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    # A recipe takes all cores. At this size one is as fast, and many times faster where others are busy.
+    torch.set_num_threads(1)
+    with mock.patch("torch.set_num_threads"):
+        main(*sys.argv[1:])

@@ -9,7 +9,7 @@ updated from a guess: the policy's place between a weak and a strong model, whos
     p = weak + c (strong - weak), where c is the policy's place between them     Selector.guess
 
 Guesses need `--feature-keys`, which `--measure` can add to a data set. Against grpo_multistep.py, the method is the
-section "Task selection", and `select` and `update` in the loop. The rest is the task, and pass@k.
+section "Task selection", and `select` and `update` in the loop. The rest is pass rates, and pass@k.
 
     accelerate launch bots_selector.py
     accelerate launch bots_selector.py --config configs/bots_selector/standard.yaml --dataset problems.jsonl
@@ -19,69 +19,54 @@ mean over episodes, not turns; a batch on which the two models tie leaves the ca
 by math-verify, not as strings. The GRPO is that of grpo_multistep.py, and its loss is in `ppo_loss`.
 """
 
-import importlib.util
+import json
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from tasks import maths
-from tasks.math_grader import MathGrader
-from tasks.maths import Task, generate_rows, last_boxed, read_rate
-from utils import job
-from utils.adapters import base_model
-from utils.chat import Chat, Message, load_chat, strip_reasoning
-from utils.checkpoint import training_tensors
-from utils.client import ServerClient
-from utils.colocated import ColocatedEngine, import_vllm
+from runtime import adapters
+from runtime.chat.template import Chat, load_chat
+from runtime.engine import client, colocated, feeds, resolve, rollouts, sampler, servers
+from runtime.model import export, forward_check, models, packing
+from runtime.model.logprobs import TokenLogprobs
+from tasks.contract import Task, load_task_file, read_tasks, split_tasks
+from utils import checkpoint, health, job, lifetime, metrics
 from utils.config import parse_args
-from utils.console import progress, say
-from utils.engines import device_settings, start_servers
-from utils.episodes import Episode, Request, first_sampled, gather_groups, graded, own_groups
+from utils.data import DataRow, text_cell
+from utils.episodes import Episode, Request, Row, first_sampled, gather_groups, graded, own_groups
 from utils.errors import require
-from utils.export import export
-from utils.flags import DataFlags, OverlapFlags, Share, TaskFlags
-from utils.forward_check import prove_forward
-from utils.free_running import open_feed
-from utils.health import check_health
-from utils.lifetime import deadline, run_program
-from utils.logprobs import TokenLogprobs
-from utils.metrics import batch_metrics, pass_at_k_metrics, update_metrics
-from utils.models import (
-    AdapterSnapshot,
-    Reference,
-    add_lora,
-    cast_weights,
-    full_weights,
-    load_pretrained,
-    recompute_activations,
-    trainable_parameters,
-    transformer_blocks,
+from utils.flags import (
+    NAMES_DATA,
+    Beta,
+    DualClip,
+    GroupSize,
+    OverlapFlags,
+    RLFlags,
+    Share,
+    SplitFlags,
+    TaskFlags,
+    TaskName,
+    Temperature,
 )
-from utils.packing import Row, pack_lazily
-from utils.resolve import resolve_flags
-from utils.reward_check import check_references
-from utils.rollouts import Play, closing, play_all
-from utils.run import Run, open_folder
-from utils.sampler import TransformersSampler
-from utils.schedule import follow_schedule
+from utils.job import progress, say
+from utils.logger import claim_folder
+from utils.run import Run, follow_schedule
 from utils.seeds import derive_seed, shuffled_index
-from utils.splits import TaskReader, named_sources, split_into_sets
-from utils.task_files import open_task, read_file_tasks, show_task, split_file_tasks
 
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 
 
 @dataclass
-class Args(TaskFlags, OverlapFlags, DataFlags):
+class Args(TaskFlags, OverlapFlags, SplitFlags, RLFlags):
     """GRPO with Bayesian task selection. With no flags, a small model picks from built-in arithmetic."""
 
     selector: Literal["bots", "random", "easy-to-hard"] = "bots"  # how a step's tasks are chosen
@@ -95,17 +80,15 @@ class Args(TaskFlags, OverlapFlags, DataFlags):
     feature_keys: tuple[str, str] | None = None  # columns with the pass rates of a weak and a strong model, in order
     measure: str | None = None  # do not train: copy the tasks to pass_rates.jsonl, with pass rates in this column
 
-    question_column: str = "question"  # column with the problem; `problem` and `prompt` stand in for the default
-    answer_column: str = "answer"  # column with the answer in LaTeX, or with a solution that ends in `#### answer`
-    eval_sets: tuple[str, ...] = ()  # named evaluation sets, each as name=source, such as aime24=aime24.jsonl
+    eval_sets: Annotated[tuple[str, ...], NAMES_DATA] = ()  # evaluation sets, each as name=source
     eval_samples: PositiveInt = 4  # the k of avg@k and pass@k: episodes of each evaluation task; 1 is greedy
 
     tasks_per_step: PositiveInt = 8  # tasks in a step, over all ranks
-    group_size: PositiveInt = 8  # episodes of each task; at least 2
-    temperature: PositiveFloat = 1.0  # sampling temperature, in evaluation too unless --eval-samples is 1
-    max_response_tokens: PositiveInt = 20  # most tokens sampled in one turn
+    group_size: GroupSize = 8  # episodes of each task; at least 2
+    temperature: Temperature = 1.0  # sampling temperature, in evaluation too unless --eval-samples is 1
+    max_response_tokens: PositiveInt = 1024  # most tokens sampled in one turn
     max_episode_tokens: PositiveInt | None = None  # most tokens sampled in all turns (default: what the context holds)
-    max_turns: PositiveInt = 2  # most replies in one episode
+    max_turns: PositiveInt = 8  # most replies in one episode
 
     std_level: Literal["group", "batch", "none"] = "group"  # whose standard deviation divides the advantage
     step_norm: bool = False  # divide an episode's advantage by its number of turns
@@ -113,110 +96,78 @@ class Args(TaskFlags, OverlapFlags, DataFlags):
     skip_zero_advantage: bool = True  # run no pass over episodes that cannot change the gradient
     clip_low: NonNegativeFloat = 0.2  # the ratio is clipped below at 1 - this
     clip_high: NonNegativeFloat = 0.2  # the ratio is clipped above at 1 + this
-    dual_clip: PositiveFloat = 3.0  # cap on the ratio where the advantage is negative; above 1
+    dual_clip: DualClip = 3.0  # cap on the ratio where the advantage is negative; above 1
     aggregation: Aggregation = "token-mean"  # how token losses become one number; a sequence is one turn
     kl_coef: NonNegativeFloat = 0.0  # weight of the KL to the starting model; 0 loads no reference model
     kl_estimator: Literal["k1", "k2", "k3", "low_var_kl", "abs"] = "k2"  # its per-token estimate; k1 does not pull
     entropy_coef: NonNegativeFloat = 0.0  # weight of the entropy bonus
 
-    learning_rate: NonNegativeFloat = 2e-5  # AdamW's peak rate; about 1e-6 suits models of billions
-    adam_betas: tuple[float, float] = (0.9, 0.999)  # AdamW's decay rates
+    learning_rate: NonNegativeFloat | None = None  # AdamW's peak rate (default: 1e-6, or 1e-5 with LoRA)
+    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)  # AdamW's decay rates
     weight_decay: NonNegativeFloat = 0.01  # AdamW's weight decay
     max_grad_norm: NonNegativeFloat = 1.0  # the gradient's norm is clipped to this; 0 only measures it
     updates_per_batch: PositiveInt = 1  # optimizer steps on each sampled batch
 
     # The other flags are in utils/flags.py. These have defaults of their own here.
 
+    demo = "configs/bots_selector/demo.yaml"  # taken by a run that is given no task, data or preset
     output_dir: str = "runs/bots_selector"
+    task: TaskName = "maths"
 
 
 def resolve_args(args: Args) -> None:
     """Fill in each `auto` and refuse flags that cannot work together."""
-    resolve_flags(args, default_steps=20)
-    require(args.group_size >= 2, "--group-size must be at least 2: an episode's baseline is its group's mean")
-    require(args.temperature >= 0.01, "--temperature must be at least 0.01, below which vLLM changes it")
-    require(args.dual_clip > 1, "--dual-clip must be above 1")
-    require(all(0 <= beta < 1 for beta in args.adam_betas), "--adam-betas must be at least 0 and below 1")
-    require(importlib.util.find_spec("math_verify"), "the grader needs math-verify: pip install math-verify")
+    if args.learning_rate is None:
+        args.learning_rate = 1e-5 if args.lora_rank else 1e-6
+    resolve.fill_in(args, reference=args.kl_coef > 0)
+    resolve.check_overlap(args, args.rollout, args.sync_interval)
+    if args.task == "maths" and not args.dataset:
+        args.feature_keys = args.feature_keys or ("weak", "strong")  # its generated rows have them
+    require(args.feature_keys or args.selector != "easy-to-hard", "--selector easy-to-hard needs --feature-keys")
     require(not (args.measure and args.resume), "--measure saves no checkpoints, so it cannot --resume")
-    if args.selector == "easy-to-hard" and (args.dataset or args.task):
-        require(args.feature_keys, "--selector easy-to-hard needs --feature-keys")
-    named_sources(args.eval_sets)
-
-
-# ---- Tasks, environment and reward ----
-
-INSTRUCTION = r"Put the final answer in \boxed{}."
-GRADER = MathGrader(seconds=5)
-
-
-class Environment:
-    """One episode of the built-in task. `--task FILE` trains on a class like this in a file of your own."""
-
-    def __init__(self, task: Task) -> None:
-        self.task = task
-        self.answer: str | None = None
-        self.correct = False
-
-    def prompt(self) -> list[Message]:
-        return self.task.prompt
-
-    def step(self, reply: str) -> str | None:
-        """The observation that follows a reply, or None to end the episode. A reply with no box is asked for one."""
-        self.answer = last_boxed(strip_reasoning(reply))
-        return INSTRUCTION if self.answer is None else None
-
-    def reward(self) -> float:
-        """1 or 0, or NaN where the grader failed."""
-        verdict = GRADER.equal(self.answer, self.task.answer) if self.answer else False
-        self.correct = bool(verdict)
-        return math.nan if verdict is None else float(verdict)
-
-
-def read_task(args: Args, row: dict[str, Any], feature_keys: Iterable[str]) -> Task:
-    prompt = maths.read_prompt(row, args.question_column)
-    if not any(r"\boxed" in message["content"] for message in prompt):
-        prompt[-1]["content"] += "\n" + INSTRUCTION
-    answer = maths.read_answer(row, args.answer_column)
-    rates = tuple(read_rate(row, key) for key in feature_keys)
-    return Task(prompt, answer, rates, row if args.measure else {})
-
-
-def reference_is_right(task: Task) -> bool:
-    env = Environment(task)
-    env.step(rf"\boxed{{{task.answer}}}")
-    return env.reward() == 1
 
 
 def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], dict[str, list[Task]]]:
-    """Training tasks, and the evaluation sets by name."""
-
-    def reader(feature_keys: Iterable[str]) -> TaskReader[Task]:
-        return TaskReader[Task](
-            args,
-            columns=[args.question_column, args.answer_column, *maths.OTHER_QUESTION_COLUMNS, *feature_keys],
-            read_task=lambda row: read_task(args, row, feature_keys),
-            fits=lambda task: chat.fits(Environment(task).prompt(), args.max_model_len),
-        )
-
-    built_in = not args.dataset and not args.task
-    keys = args.feature_keys or (("weak", "strong") if built_in else ())
-    if args.task:
-        tasks = read_file_tasks(args, chat, lambda row: [read_rate(row, key) for key in keys])
-    else:
-        tasks = reader(keys).training_rows(built_in=lambda: generate_rows(80))
-        if args.dataset:
-            check_references(tasks, reference_is_right)
+    """Training tasks, and the evaluation sets by name. The prompts, tools and reward are in the file of `--task`."""
+    file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
+    tasks = read_tasks(args, file, check_row=lambda row: read_rates(args, row))
     if args.measure:
         return tasks, {}
-    maths.check_rates(tasks, keys)
-    if args.task:
-        tasks, eval_sets = split_file_tasks(args, chat, tasks, args.eval_sets)
-    else:
-        given = reader(()).evaluation_sets(args.eval_sets)
-        tasks, eval_sets = split_into_sets(tasks, given, args.eval_size, lambda task: repr(task.prompt))
+    check_rates(args, tasks)
+    tasks, eval_sets = split_tasks(args, tasks, args.eval_sets)
     require(len(tasks) >= args.tasks_per_step, f"{len(tasks)} tasks are left to train on: lower --tasks-per-step")
     return tasks, eval_sets
+
+
+# ---- The pass rates that come with the data ----
+
+
+def read_rates(args: Args, row: DataRow) -> list[float]:
+    """Of the weak and the strong model, or none."""
+    rates = []
+    for column in args.feature_keys or ():
+        text = text_cell(row, column)
+        try:
+            rate = float(text.replace(",", "."))
+        except ValueError:
+            rate = math.nan
+        # Not a row to skip: of a column in per cent, only the hardest tasks would be left.
+        require(0 <= rate <= 1, f"{column!r} is {text[:30]!r}, and a pass rate is a number from 0 to 1")
+        rates.append(rate)
+    return rates
+
+
+def rates_of(args: Args, tasks: list[Task]) -> np.ndarray:
+    return np.array([read_rates(args, DataRow(task.row)) for task in tasks])
+
+
+def check_rates(args: Args, tasks: list[Task]) -> None:
+    if not args.feature_keys:
+        say("No --feature-keys: the selector runs on explicit evidence alone. --measure can add the columns.")
+        return
+    weak, strong = rates_of(args, tasks).mean(axis=0)
+    means = f"the mean of {args.feature_keys[0]!r} is {weak:.3g} and that of {args.feature_keys[1]!r} is {strong:.3g}"
+    require(weak <= strong, f"--feature-keys look swapped: the weak model comes first, but {means}")
 
 
 # ---- Task selection ----
@@ -288,17 +239,17 @@ def pass_rates_of(groups: list[list[Episode]]) -> dict[int, float]:
 
 def selection_metrics(selector: Selector, tasks: list[int], pass_rates: dict[int, float]) -> dict[str, float]:
     rates = list(pass_rates.values())
-    metrics = {
+    found = {
         "selector/effective_ratio": sum(0 < rate < 1 for rate in rates) / len(tasks),
         "selector/pass_rate_std": statistics.pstdev(rates) if rates else math.nan,
         "selector/rho": selector.rho,
     }
     if selector.rates.size:
         difficulty = 1 - selector.rates[tasks].mean(axis=1)  # [chosen tasks]
-        metrics["selector/capability"] = math.nan if selector.capability is None else selector.capability
-        metrics["selector/difficulty"] = float(difficulty.mean())
-        metrics["selector/difficulty_std"] = float(difficulty.std())
-    return metrics
+        found["selector/capability"] = math.nan if selector.capability is None else selector.capability
+        found["selector/difficulty"] = float(difficulty.mean())
+        found["selector/difficulty_std"] = float(difficulty.std())
+    return found
 
 
 # ---- The policy and the engine ----
@@ -306,35 +257,36 @@ def selection_metrics(selector: Selector, tasks: list[int], pass_rates: dict[int
 
 def load_policy(args: Args, trainable: bool = True) -> TokenLogprobs:
     """The model, sharded over all ranks by FSDP. Calling it gives the log-probs of the tokens that have a loss."""
-    model = load_pretrained(args)
+    model = models.load_pretrained(args)
     model.requires_grad_(trainable)
-    blocks = transformer_blocks(model)
+    blocks = models.transformer_blocks(model)
     if args.gradient_checkpointing:
         for block in blocks:
-            recompute_activations(block)
+            models.recompute_activations(block)
     if args.lora_rank and trainable:
-        model = add_lora(args, model)
+        model = models.add_lora(args, model, args.seed)
     policy = TokenLogprobs(model, args.logit_chunk_tokens).eval()  # with dropout, trainer and sampler would disagree
     compute_dtype = getattr(torch, args.dtype)
     for module in [*blocks, policy]:  # the model reaches the GPU one block at a time
         fully_shard(
-            cast_weights(module, frozen_dtype=compute_dtype),  # trained weights are fp32
+            models.cast_weights(module, frozen_dtype=compute_dtype),  # trained weights are fp32
             mesh=job.device_mesh(),
             mp_policy=MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32),
             offload_policy=CPUOffloadPolicy(pin_memory=job.ON_GPU) if args.cpu_offload else OffloadPolicy(),
             reshard_after_forward=True,  # the root too, or a no-grad forward leaves it unsharded and stale
         )
-    prove_forward(policy, exact=args.dtype == "float32")
+    forward_check.prove_forward(policy, exact=args.dtype == "float32")
     return policy
 
 
-def load_reference(args: Args, policy: TokenLogprobs) -> Reference:
+def load_reference(args: Args, policy: TokenLogprobs) -> models.Reference:
     """The starting model, for the KL term. Call this before the policy trains or resumes."""
-    return AdapterSnapshot(policy) if args.lora_rank else load_policy(args, trainable=False)
+    return models.AdapterSnapshot(policy) if args.lora_rank else load_policy(args, trainable=False)
 
 
 def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
-    parameters = trainable_parameters(policy)
+    assert args.learning_rate is not None
+    parameters = models.trainable_parameters(policy)
     return torch.optim.AdamW(
         parameters, args.learning_rate, args.adam_betas, weight_decay=args.weight_decay, fused=True
     )
@@ -342,7 +294,7 @@ def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
 
 def vllm_settings(args: Args) -> dict[str, Any]:
     return {
-        "model": base_model(args.model),
+        "model": adapters.base_model(args.model),
         "dtype": args.engine_dtype,
         "max_model_len": args.max_model_len,
         "enable_prefix_caching": args.prefix_caching,
@@ -351,15 +303,15 @@ def vllm_settings(args: Args) -> dict[str, Any]:
         "generation_config": "vllm",  # ignore the model's own top-k, top-p and penalties
         "language_model_only": True,  # of a model that also takes images
         "seed": args.seed,
-        **device_settings(args),
+        **servers.device_settings(args),
     }
 
 
-class ColocatedVLLM(ColocatedEngine):
+class ColocatedVLLM(colocated.ColocatedEngine):
     """vLLM in this rank's process. It sleeps while the trainer works, which frees its GPU memory."""
 
     def __init__(self, args: Args, stop_ids: list[int]) -> None:
-        llm = import_vllm().LLM(
+        llm = colocated.import_vllm().LLM(
             **vllm_settings(args),
             distributed_executor_backend="external_launcher",  # one engine for each rank
             enable_sleep_mode=job.ON_GPU,
@@ -375,28 +327,31 @@ class ColocatedVLLM(ColocatedEngine):
         require(self.llm.reset_prefix_cache(), "vLLM kept prefixes that the old weights computed")
 
 
-Engine = ColocatedVLLM | ServerClient | TransformersSampler
+Engine = ColocatedVLLM | client.ServerClient | sampler.TransformersSampler
 
 
 def start_engine(args: Args, chat: Chat, policy: TokenLogprobs, folder: Path) -> Engine:
-    with deadline(args.sync_timeout, "starting the engine", "--sync-timeout"):
+    with lifetime.deadline(args.sync_timeout, "starting the engine", "--sync-timeout"):
         if args.rollout == "transformers":
-            return TransformersSampler(args.model, args.engine_dtype, chat.stop_ids)
+            return sampler.TransformersSampler(args.model, args.engine_dtype, chat.stop_ids, policy.tree_limit)
         if args.rollout == "colocate":
             return ColocatedVLLM(args, chat.stop_ids)
-        shapes = {name: weight.shape for name, weight in full_weights(policy, as_saved=True)}
-        client = ServerClient(shapes, args.engine_dtype, chat.stop_ids)
+        shapes = {name: weight.shape for name, weight in models.full_weights(policy, as_saved=True)}
+        engine = client.ServerClient(shapes, args.engine_dtype, chat.stop_ids)
         if job.RANK == 0:
-            urls = args.server_url or start_servers(vllm_settings(args), args.num_engines, args.server_port, folder)
-            client.connect(urls, bucket_bytes=args.sync_bucket_mb * 2**20)  # one NCCL group: this rank and all servers
-        return client
+            settings = vllm_settings(args)
+            urls = args.server_url or servers.start_servers(settings, args.num_engines, args.server_port, folder)
+            engine.connect(urls, bucket_bytes=args.sync_bucket_mb * 2**20)  # one NCCL group: this rank and all servers
+        return engine
 
 
-def sync_weights(args: Args, engine: Engine, policy: Reference, version: int) -> None:
+def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: int) -> None:
     """Give the engine the trainer's weights. `version` counts the steps that they have been trained for."""
-    weights = full_weights(policy, as_saved=args.rollout != "transformers")  # gathered lazily, one tensor at a time
-    with deadline(args.sync_timeout, "the weight sync", "--sync-timeout"):
-        if isinstance(engine, ServerClient):
+    weights = models.full_weights(
+        policy, as_saved=args.rollout != "transformers"
+    )  # gathered lazily, one tensor at a time
+    with lifetime.deadline(args.sync_timeout, "the weight sync", "--sync-timeout"):
+        if isinstance(engine, client.ServerClient):
             engine.pause()  # running requests stand still, and new ones wait
             engine.broadcast(weights)  # over NCCL, from rank 0 to every GPU of every server
             engine.reset_prefix_cache()  # the old weights computed it
@@ -409,28 +364,28 @@ def sync_weights(args: Args, engine: Engine, policy: Reference, version: int) ->
 # ---- Rollout ----
 
 
-def play(args: Args, chat: Chat, task: Task, episode: Episode, sample: int, temperature: float) -> Play:
+def play(args: Args, chat: Chat, task: Task, episode: Episode, sample: int, temperature: float) -> rollouts.Play:
     """One episode. `play_all` answers each `yield` with what the engine sampled, which is never tokenised again."""
-    env: Any = open_task(args, chat, task, episode) if args.task else Environment(task)
-    with closing(env):
-        episode.messages = env.prompt()
-        episode.tokens = chat.prompt(episode.messages, env.schemas if args.task else None)
+    with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
+        episode.messages, episode.tokens = env.prompt()
         for turn in range(args.max_turns):
-            seed = derive_seed(args.seed, episode.group, sample, turn)
-            max_tokens = episode.room(args)  # under the limits of a turn, of the episode and of the context
-            completion = yield Request(episode.tokens, max_tokens, temperature, seed, episode.group)
-            reply = chat.decode(completion.text_tokens)
-            episode.add_turn(completion, reply, completion.version)
-            if not completion.finished:  # a reply that was cut off takes no action
-                episode.truncated = True
+            room, limit = episode.room(args.max_response_tokens, args.max_episode_tokens, args.max_model_len)
+            if room <= 0:
+                episode.truncate(limit)
                 break
-            observation = env.step(reply)  # with --task, this also runs the tools that the reply calls
+            seed = derive_seed(args.seed, episode.group, sample, turn)
+            completion = yield Request(episode.tokens, room, temperature, seed, episode.group)
+            reply = chat.decode(completion.text_tokens)
+            episode.add_turn(completion, reply)
+            if not completion.finished:  # a reply that was cut off takes no action
+                episode.truncate(limit)
+                break
+            observation = env.step(reply)  # this also runs the tools that the reply calls
             if observation is None:
                 break
-            episode.observe(chat, observation)
-            if episode.room(args) <= 0 or turn + 1 == args.max_turns:
-                episode.truncated = True
-                break
+            episode.observe(observation, chat.follow_up(episode.tokens[-1], observation))
+        else:
+            episode.truncate("--max-turns")
         episode.set_reward(env.reward())
         episode.correct = env.correct
 
@@ -441,10 +396,10 @@ def rollout(args: Args, chat: Chat, engine: Engine, tasks: dict[int, Task], gree
     episodes, plays = [], []
     for group in own_groups(list(tasks), args.rollout):
         for sample in range(1 if greedy else args.group_size):
-            episode = Episode(group, tokens=[], messages=[])
+            episode = Episode(group)
             episodes.append(episode)
             plays.append(play(args, chat, tasks[group], episode, sample, temperature))
-    return play_all(args, engine, episodes, plays)
+    return rollouts.play_all(args, engine, episodes, plays)
 
 
 # ---- Advantage and loss ----
@@ -534,12 +489,14 @@ def kl_penalty(logprobs: torch.Tensor, reference_logprobs: torch.Tensor, estimat
     return (torch.expm1(-log_ratio) + log_ratio).clamp(-10, 10)
 
 
-def backward(args: Args, policy: TokenLogprobs, reference: Reference | None, rows: list[Row]) -> dict[str, float]:
+def backward(
+    args: Args, policy: TokenLogprobs, reference: models.Reference | None, rows: list[Row]
+) -> dict[str, float]:
     """Accumulate the gradient of the whole step's loss, over this rank's micro-batches."""
     sums: dict[str, float] = defaultdict(float)
     trained_tokens = sum(len(row.trained) for row in rows)  # those that have a loss
     # All ranks hold all rows; each packs its own share. A micro-batch is a tree in which each prefix stands once.
-    for tree, values in pack_lazily(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes):
+    for tree, values in packing.pack_lazily(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes):
         old_logprobs, weights = values["sampler_logprob"], values["weight"]  # [tokens], as are all tensors below
         if reference is not None:
             with torch.no_grad():
@@ -575,42 +532,57 @@ def optimizer_step(args: Args, policy: TokenLogprobs, optimizer: torch.optim.Opt
 def train(
     args: Args,
     policy: TokenLogprobs,
-    reference: Reference | None,
+    reference: models.Reference | None,
     optimizer: torch.optim.Optimizer,
     rows: list[Row],
 ) -> dict[str, float]:
     updates = []
     for _ in range(args.updates_per_batch):
-        metrics = backward(args, policy, reference, rows)
-        metrics["grad_norm"] = optimizer_step(args, policy, optimizer)
-        updates.append(metrics)
-    return update_metrics(updates)
+        losses = backward(args, policy, reference, rows)
+        grad_norm = optimizer_step(args, policy, optimizer)
+        updates.append(losses | {"grad_norm": grad_norm})
+    return metrics.update_metrics(updates)
 
 
 def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[str, float]:
-    metrics = batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
-    return metrics | {"reward/failures": metrics["episodes/failed"]}
+    found = metrics.batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
+    return found | {"reward/failures": found["episodes/failed"]}
 
 
 def evaluate(
     args: Args, chat: Chat, engine: Engine, sets: dict[str, list[Task]]
 ) -> tuple[dict[str, float], list[Episode]]:
+    """avg@k and pass@k of each set. An episode that failed counts as wrong."""
     k = args.eval_samples
-    played = {}
+    scores, groups = {}, []
     for name, tasks in sets.items():
-        episodes = rollout(replace(args, group_size=k), chat, engine, dict(enumerate(tasks)), greedy=k == 1)
-        played[name] = gather_groups(episodes)
-    return pass_at_k_metrics(played, k), [group[0] for groups in played.values() for group in groups]
+        own = gather_groups(rollout(replace(args, group_size=k), chat, engine, dict(enumerate(tasks)), greedy=k == 1))
+        scores[f"eval/{name}/avg@{k}"] = statistics.fmean(episode.correct for group in own for episode in group)
+        scores[f"eval/{name}/pass@{k}"] = statistics.fmean(any(episode.correct for episode in group) for group in own)
+        groups += own
+    scores |= metrics.eval_metrics([episode for group in groups for episode in group])
+    scores["eval/accuracy"] = statistics.fmean(scores[f"eval/{name}/avg@{k}"] for name in sets)
+    scores["eval/n"] = len(groups)
+    return scores, [group[0] for group in groups]
 
 
-def measure(args: Args, chat: Chat, engine: Engine, tasks: list[Task], path: Path) -> None:
-    """Write each task's row with the share of `group_size` episodes that pass."""
+def measure(args: Args, chat: Chat, tasks: list[Task], column: str) -> None:
+    """Copy each task's row, with the share of `group_size` episodes that pass; null where none could be graded."""
+    path = claim_folder(args.output_dir, resume=False) / "pass_rates.jsonl"
+    require(not path.exists(), f"{path.parent} holds pass rates: choose another --output-dir")
+    policy = load_policy(args, trainable=False)
+    engine = start_engine(args, chat, policy, path.parent)
+    sync_weights(args, engine, policy, 0)  # a server that was already running may hold other weights
     rates: dict[int, float] = {}
     size = max(args.tasks_per_step, 32 * job.WORLD_SIZE)
     for start in progress(range(0, len(tasks), size), "batches"):
         batch = dict(enumerate(tasks[start : start + size], start))
         rates |= pass_rates_of(gather_groups(rollout(args, chat, engine, batch)))
-    maths.write_rates(path, tasks, rates, column=str(args.measure))
+    if job.RANK == 0:
+        rows = [task.row | {column: rates.get(index)} for index, task in enumerate(tasks)]
+        path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
+    mean = metrics.mean_or_nan(rates.values())
+    say(f"Wrote {path}: {column} has a mean of {mean:.3f}; {len(tasks) - len(rates)} tasks could not be graded")
 
 
 # ---- The loop ----
@@ -622,32 +594,28 @@ def main(args: Args) -> None:
     tasks, eval_sets = load_tasks(args, chat)
     if args.inspect:
         for task in tasks[:2]:
-            if args.task:
-                show_task(args, chat, task)
-            else:
-                prompt = chat.prompt(Environment(task).prompt())
-                say(f"\n{chat.decode(prompt)}«trained: each sampled reply»\n{task.answer}")
-        return
-    if args.measure:
-        folder = open_folder(args)
-        require(not (folder / "pass_rates.jsonl").exists(), f"{folder} holds pass rates: choose another --output-dir")
-        policy = load_policy(args, trainable=False)
-        engine = start_engine(args, chat, policy, folder)
-        sync_weights(args, engine, policy, 0)  # a server that was already running may hold other weights
-        measure(args, chat, engine, tasks, folder / "pass_rates.jsonl")
+            task.show()
         return
 
-    run = Run(args, {"the tasks' fingerprint": derive_seed(tasks)}, len(tasks), args.tasks_per_step, fixed=["rho"])
+    job.join_ranks(args.longest_wait, core_share=0.5 if args.overlaps else 1.0)
+    if args.measure:
+        measure(args, chat, tasks, column=args.measure.strip().lower())
+        return
+    max_tasks = args.max_items(len(tasks))
+    run = Run(args, __file__, (tasks,), args.tasks_per_step, args.total_steps, max_tasks, tasks[0].file.path, ["rho"])
     policy = load_policy(args)
     reference = load_reference(args, policy) if args.kl_coef else None
     optimizer = make_optimizer(args, policy)
-    selector = Selector(args, np.array([task.rates for task in tasks]))
+    selector = Selector(args, rates_of(args, tasks))
     if run.resumed:
-        run.restore(training_tensors(policy.model, optimizer) | selector.tensors())
+        run.restore(checkpoint.training_tensors(policy.model, optimizer) | selector.tensors())
         selector.capability, selector.rho = run.state["capability"], run.state["rho"]
     engine = start_engine(args, chat, policy, run.folder)
     sync_weights(args, engine, policy, run.step)
-    feed = open_feed(run, engine, policy, tasks, lambda batch: rollout(args, chat, engine, batch), selector.select)
+    feed = feeds.open_feed(
+        args, run, engine, policy, tasks, lambda batch: rollout(args, chat, engine, batch), selector.select
+    )
+    alarms = health.Alarms(args, run, least_lag=int(args.overlap))
     if not run.resumed:
         if run.evaluates:
             run.record_evaluation(*evaluate(args, chat, engine, eval_sets))
@@ -662,7 +630,7 @@ def main(args: Args) -> None:
             pass_rates = pass_rates_of(groups)
             if pass_rates:
                 feedback.append(([chosen[group] for group in pass_rates], list(pass_rates.values())))
-            while run.syncs and feedback:  # the batches between two syncs share one posterior
+            while run.syncs(args.sync_interval) and feedback:  # the batches between two syncs share one posterior
                 selector.update(*feedback.pop(0))
             run.record(selection_metrics(selector, list(chosen.values()), pass_rates))
             feed.look_ahead()  # with --overlap, the next batch is sampled while this one trains
@@ -671,27 +639,28 @@ def main(args: Args) -> None:
         run.record(follow_schedule(args, optimizer, run.step, run.planned_steps))
         with run.timed("time/train"):
             if isinstance(engine, ColocatedVLLM):
-                engine.sleep(keep_weights=not run.syncs)  # a sync or a request wakes it
+                engine.sleep(keep_weights=not run.syncs(args.sync_interval))  # a sync or a request wakes it
             run.record(train(args, policy, reference, optimizer, build_rows(args, groups)))
         with run.timed("time/rollout"):
             feed.wait()  # with --overlap, an episode keeps one version of the weights
         with run.timed("time/sync"):
-            if run.syncs:  # at each --sync-interval, and before each evaluation or checkpoint
+            if run.syncs(args.sync_interval):  # and before each evaluation or checkpoint
                 sync_weights(args, engine, policy, run.step)
         run.stop_clock()  # time/step leaves out what follows
 
         if run.evaluates:
             run.record_evaluation(*evaluate(args, chat, engine, eval_sets))
         run.log()
-        check_health(args, run.metrics, run.state["strikes"])  # counts bad steps in a row, and stops the run
+        alarms.warn_if_stuck()
+        alarms.stop_if_broken()
         if run.saves:
             run.state |= {"capability": selector.capability, "rho": selector.rho}
-            run.save(training_tensors(policy.model, optimizer) | selector.tensors())
+            run.save(checkpoint.training_tensors(policy.model, optimizer) | selector.tensors())
 
     run.finish()
     if run.step > 0:
-        export(policy.model, chat, run.folder / "final")
+        export.write_model(policy.model, chat.tokenizer, chat.stop_ids, run.folder / "final")
 
 
 if __name__ == "__main__":
-    run_program(lambda: main(parse_args(Args)))
+    lifetime.run_program(lambda: main(parse_args(Args)))

@@ -8,7 +8,7 @@ advantage, and r the token's probability now over its probability when it was sa
     loss = mean over tokens of -kept A log p                                     rec_loss
     a group's priority = the step that sampled it - decay x its uses + noise     priority
 
-Step 0 comes after a supervised warm start (`--warm-start-steps`). Without a judge, answers must match word for word.
+Step 0 comes after any supervised warm start (`--warm-start-steps`). Without a judge, answers must match word for word.
 
     accelerate launch email_agent.py
     accelerate launch email_agent.py --config configs/email_agent/standard.yaml --mailbox my.mbox --dataset qa.jsonl
@@ -19,12 +19,12 @@ episode; the inbox and the date bind every call, and follow the tools in the pro
 judge's failure counts in no baseline or loss, where the reference scores it as wrong.
 """
 
+import functools
 import math
 import random
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -33,60 +33,26 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from tasks.mail_judge import JudgeClient, JudgeFlags, check_judge_flags, judge_engine_args, judge_outage
-from tasks.mail_questions import COLUMNS, Task, generate_mailbox, normalised, outcome_metrics, read_task, same_answer
-from tasks.mail_tools import (
-    ABSTENTION,
-    CALL_FORMAT,
-    SCHEMAS,
-    MailSearch,
-    MalformedCall,
-    as_call,
-    first_call,
-    scripted_replies,
-)
-from tasks.mailbox import Mailbox, open_mailbox
-from utils import chat_api, job
-from utils.adapters import base_model
-from utils.chat import Chat, Message, load_chat
-from utils.checkpoint import training_tensors
-from utils.client import ServerClient
-from utils.colocated import ColocatedEngine, import_vllm
+from runtime import adapters
+from runtime.chat.template import Chat, load_chat
+from runtime.chat.tool_formats import hermes_format
+from runtime.engine import client, colocated, feeds, resolve, rollouts, sampler, servers
+from runtime.model import export, forward_check, models, packing
+from runtime.model.logprobs import TokenLogprobs
+from tasks.contract import Limits, Task, TaskFile, read_tasks, split_tasks
+from tasks.mail import questions, tools
+from tasks.mail.judge import Judge, JudgedFlags, check_judge_flags, judge_engine_args, judge_outage
+from tasks.mail.mailbox import Mailbox, open_mailbox
+from utils import checkpoint, health, job, lifetime, metrics
+from utils.chat import Message
 from utils.config import parse_args
-from utils.console import say
-from utils.conversations import tools_as_text
-from utils.engines import device_settings, start_servers
-from utils.episodes import Episode, Request, gather_groups, graded, own_groups
+from utils.episodes import Episode, Request, Row, gather_groups, graded, own_groups
 from utils.errors import RunError, require
-from utils.export import export
-from utils.flags import DataFlags, OverlapFlags
-from utils.forward_check import prove_forward
-from utils.free_running import open_feed
-from utils.health import check_health
-from utils.lifetime import deadline, run_program
-from utils.logprobs import TokenLogprobs
-from utils.metrics import batch_metrics, eval_metrics, update_metrics
-from utils.models import (
-    Reference,
-    add_lora,
-    cast_weights,
-    full_weights,
-    load_pretrained,
-    recompute_activations,
-    trainable_parameters,
-    transformer_blocks,
-)
-from utils.packing import Row, mean_by_row, pack_lazily
+from utils.flags import Beta, DataName, GroupSize, OverlapFlags, SplitFlags, Temperature
+from utils.job import say
 from utils.replay import Item, ReplayBuffer
-from utils.resolve import resolve_flags
-from utils.reward_check import check_references
-from utils.rollouts import Play, play_all
-from utils.run import Run
-from utils.sampler import TransformersSampler
-from utils.schedule import follow_schedule
+from utils.run import Run, follow_schedule
 from utils.seeds import derive_seed
-from utils.splits import TaskReader, split_tasks
-from utils.tool_use import calls_tools, observe
 
 Weight = Literal["none", "importance", "gspo-importance", "advantage"]
 ClipMode = Literal["none", "one-side", "two-side", "ring", "gspo-one-side"]
@@ -94,10 +60,10 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 
 
 @dataclass
-class Args(JudgeFlags, OverlapFlags, DataFlags):
+class Args(OverlapFlags, SplitFlags, JudgedFlags):
     """An email search agent, trained off-policy. With no flags, a small model learns a generated mailbox."""
 
-    mailbox: str | None = None  # mbox, Maildir, folder of messages, table, Hub id or built .db (default: generated)
+    mailbox: DataName = None  # mbox, Maildir, folder of messages, table, Hub id or built .db (default: generated)
     mail_cache: str = "runs/mail"  # folder for the databases that are built from mailboxes
 
     replay: bool = True  # offer a group to the buffer again after each use
@@ -107,10 +73,10 @@ class Args(JudgeFlags, OverlapFlags, DataFlags):
     replay_noise: NonNegativeFloat = 2.0  # standard deviation of the noise on a priority
     max_staleness: NonNegativeInt = 10  # most steps that a group may lag, in --free-running and in the buffer
 
-    tasks_per_step: PositiveInt = 3  # tasks in a step, over all ranks
-    group_size: PositiveInt = 4  # episodes of each task; at least 2
-    temperature: PositiveFloat = 0.7  # sampling temperature in training; evaluation is greedy
-    max_response_tokens: PositiveInt = 64  # most tokens sampled in one turn
+    tasks_per_step: PositiveInt = 8  # tasks in a step, over all ranks
+    group_size: GroupSize = 8  # episodes of each task; at least 2
+    temperature: Temperature = 1.0  # sampling temperature in training; evaluation is greedy
+    max_response_tokens: PositiveInt = 1024  # most tokens sampled in one turn
     max_episode_tokens: PositiveInt | None = None  # most tokens sampled in all turns (default: what the context holds)
     max_observation_tokens: PositiveInt = 1024  # longer mails and results are cut, as are those that would not fit
     max_turns: PositiveInt = 10  # most replies in one episode
@@ -130,29 +96,30 @@ class Args(JudgeFlags, OverlapFlags, DataFlags):
     regularizer_coef: NonNegativeFloat = 0.0  # its weight
     aggregation: Aggregation = "token-mean"  # how token losses become one number; a sequence is one turn
 
-    learning_rate: NonNegativeFloat = 2e-5  # AdamW's peak rate; about 1e-6 suits models of billions
-    adam_betas: tuple[float, float] = (0.9, 0.999)  # AdamW's decay rates
+    learning_rate: NonNegativeFloat | None = None  # AdamW's peak rate (default: 1e-6, or 1e-5 with LoRA)
+    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)  # AdamW's decay rates
     weight_decay: NonNegativeFloat = 0.01  # AdamW's weight decay
     max_grad_norm: NonNegativeFloat = 1.0  # the gradient's norm is clipped to this; 0 only measures it
     updates_per_batch: PositiveInt = 2  # optimizer steps after each sampled batch, each on groups from the buffer
     groups_per_update: PositiveInt | None = None  # groups that each takes (default: 2/3 of --tasks-per-step)
 
-    warm_start_steps: NonNegativeInt = 20  # supervised steps before step 0; --warm-start-steps 0 trains none
-    warm_start_batch_size: PositiveInt = 4  # scripted episodes in each of them
-    warm_start_learning_rate: NonNegativeFloat = 1e-4  # their rate
+    warm_start_steps: NonNegativeInt = 0  # supervised steps before step 0; --warm-start-steps 0 trains none
+    warm_start_batch_size: PositiveInt = 16  # scripted episodes in each of them
+    warm_start_learning_rate: NonNegativeFloat = 1e-5  # their rate
 
     # The other flags are in utils/flags.py. These have defaults of their own here.
 
+    demo = "configs/email_agent/demo.yaml"  # taken by a run that is given no task, data or preset
     output_dir: str = "runs/email_agent"
-    max_model_len: PositiveInt = 1280
+    rollout_timeout: PositiveFloat | None = 3600.0  # seconds for one episode's own code, and its wait for the judge
 
 
 def resolve_args(args: Args) -> None:
     """Fill in each `auto` and refuse flags that cannot work together."""
-    resolve_flags(args, default_steps=12)
-    require(args.group_size >= 2, "--group-size must be at least 2: an episode's baseline is its group's mean")
-    require(args.temperature >= 0.01, "--temperature must be at least 0.01, below which vLLM changes it")
-    require(all(0 <= beta < 1 for beta in args.adam_betas), "--adam-betas must be at least 0 and below 1")
+    if args.learning_rate is None:
+        args.learning_rate = 1e-5 if args.lora_rank else 1e-6
+    resolve.fill_in(args)
+    resolve.check_overlap(args, args.rollout, args.sync_interval)
     sampler_lag = args.sync_interval if args.overlap else args.sync_interval - 1
     require(sampler_lag <= args.max_staleness, "--max-staleness is below the sampler's lag")
     if args.mailbox:
@@ -160,6 +127,8 @@ def resolve_args(args: Args) -> None:
     else:
         require(not args.dataset and not args.eval_dataset, "--dataset needs the --mailbox that it asks about")
     check_judge_flags(args)
+    if args.total_steps == 0 and args.warm_start_steps:
+        say("note: the warm start trains before step 0; to evaluate --model itself, add --warm-start-steps 0")
 
 
 # ---- Tasks, environment and reward ----
@@ -172,99 +141,87 @@ JUDGE_PROMPT = (
 )
 
 
-class Judge(JudgeClient):
-    """A second model, which `accepts` an answer or not."""
-
-    def __init__(self, args: Args, folder: Path) -> None:
-        super().__init__(args, folder, JUDGE_PROMPT, vllm_settings(judge_engine_args(args)))
-
-
-class Environment(MailSearch):
+class Environment(tools.MailSearch):
     """One episode. The tools are `search`, `read` and `answer`, which ends it."""
 
-    def __init__(self, task: Task, mailbox: Mailbox, max_turns: int) -> None:
-        super().__init__(task, mailbox)
-        self.max_turns = max_turns
+    def __init__(self, row: dict[str, Any], mailbox: Mailbox, max_turns: int, judge: Judge | None = None) -> None:
+        super().__init__(questions.read_problem(row, mailbox), mailbox)
+        self.tools = tools.SCHEMAS  # only shown to the model: `step` reads the calls, since bad ones cost
+        self.max_turns, self.judge = max_turns, judge
         self.turns = 0
         self.penalty = 0.0
+        self.outcome: str | None = None
 
     def prompt(self) -> list[Message]:
         system = f"You answer questions from the user's mail in at most {self.max_turns} turns. Each is one call: "
-        context = f"Inbox: {self.task.inbox}\n"
-        if self.task.day:
-            context += f"Date: {self.task.day}\n"
+        context = f"Inbox: {self.problem.inbox}\n"
+        if self.problem.day:
+            context += f"Date: {self.problem.day}\n"
         return [
-            {"role": "system", "content": system + CALL_FORMAT},
-            {"role": "user", "content": context + self.task.question},
+            {"role": "system", "content": system + tools.CALL_FORMAT},
+            {"role": "user", "content": context + self.problem.question},
         ]
 
-    def step(self, reply: str) -> str | None:
-        """The observation that follows a reply, or None to end the episode. The reply's first call decides."""
+    def step(self, reply: str) -> list[Message] | None:
+        """The result that follows a reply, or None to end the episode. The reply's first call decides."""
         self.turns += 1
         try:
-            name, arguments = first_call(reply)
-            return self.use_tool(name, arguments)
-        except MalformedCall as error:
-            return self.malformed(PENALTIES[error.kind], str(error))
+            name, arguments = tools.first_call(reply)
+            result = self.use_tool(name, arguments)
+        except tools.MalformedCall as error:
+            self.penalty = min(self.penalty, PENALTIES[error.kind])  # the worst call costs once
+            result = f"error: {error}"
+        return None if result is None else [{"role": "tool", "content": result}]
 
-    def malformed(self, penalty: float, message: str) -> str:
-        self.penalty = min(self.penalty, penalty)  # the worst call costs once
-        return f"error: {message}"
-
-    def outcome(self, judge: Judge | None) -> str:
+    def grade_answer(self) -> str:
         if self.answer is None:
             return "unanswered"
-        words = normalised(self.answer)
-        if words == normalised(ABSTENTION):
+        words = questions.normalised(self.answer)
+        if words == questions.normalised(tools.ABSTENTION):
             return "abstained"
         if not words:
             return "wrong"
-        right = judge.accepts(self.task, self.answer) if judge else same_answer(self.answer, self.task.answer)
+        if self.judge:
+            right = self.judge.accepts(self.problem, self.answer)
+        else:
+            right = questions.same_answer(self.answer, self.problem.answer)
         return "correct" if right else "wrong"
 
-    def reward(self, outcome: str) -> float:
+    def reward(self) -> float:
         """ART-E's rubric: 1 to 1.5 if right, up to 0.4 with no answer, -1 to -0.6 if wrong; and any penalty."""
-        gold = self.task.gold  # the mail that holds the answer
+        self.outcome = self.grade_answer()
+        self.correct = self.outcome == "correct"
+        gold = self.problem.gold  # the mail that holds the answer
         cited = gold in self.sources
-        if outcome == "correct":
+        if self.correct:
             few_sources = 0.1 / len(self.sources) if self.sources else 0
             few_turns = 0.1 * (1 - self.turns / self.max_turns)
             return self.penalty + 1 + 0.3 * cited + few_sources + few_turns
         opened_no_missing_mail = all(self.opened.values())
         progress = 0.1 * sum([gold in self.found, gold in self.opened, cited, opened_no_missing_mail])
-        return self.penalty + progress - (1 if outcome == "wrong" else 0)
+        return self.penalty + progress - (1 if self.outcome == "wrong" else 0)
+
+    def demonstration(self) -> list[str]:
+        return [tools.as_call("answer", answer=self.problem.answer, sources=[self.problem.gold])]
+
+    def split_key(self) -> str:
+        """No mail has questions on both sides."""
+        return self.problem.gold
 
 
-def opening(chat: Chat, group: int, env: Environment) -> Episode:
-    """An episode's prompt, with the tools in the template's own words if it has any."""
-    if calls_tools(chat):
-        return Episode(group, chat.prompt(env.prompt(), SCHEMAS), env.prompt())
-    messages = tools_as_text(env.prompt(), SCHEMAS)
-    return Episode(group, chat.prompt(messages), messages)
+def load_mail(args: Args, chat: Chat) -> tuple[Mailbox, TaskFile]:
+    """The mail, and what stands for a task file here: `Environment` over that mail."""
+    mails, rows = (None, []) if args.mailbox else questions.generate_mailbox(120)
+    mailbox = open_mailbox(args.mailbox or "generated mail", args.mail_cache, mails, args.tsv_quotes)
+    environment = functools.partial(Environment, mailbox=mailbox, max_turns=args.max_turns)
+    limits = Limits(args.max_model_len, args.max_response_tokens, args.max_observation_tokens)
+    return mailbox, TaskFile(Path(__file__), environment, chat, hermes_format(chat), limits, lambda: rows)
 
 
-def reference_is_right(env: Environment) -> bool:
-    env.step(as_call("answer", answer=env.task.answer, sources=[env.task.gold]))
-    return env.outcome(judge=None) == "correct"
-
-
-def load_tasks(args: Args, chat: Chat) -> tuple[Mailbox, list[Task], list[Task]]:
-    """The mail, and the training and evaluation questions. No mail has questions on both sides."""
-    mails, questions = (None, []) if args.mailbox else generate_mailbox(120)
-    mailbox = open_mailbox(args.mailbox or "generated mail", args.mail_cache, mails)
-    if args.mailbox and not args.dataset:
-        return mailbox, [], []
-    reader = TaskReader[Task](
-        args,
-        columns=COLUMNS,
-        read_task=lambda row: read_task(row, mailbox),
-        fits=lambda task: len(opening(chat, 0, Environment(task, mailbox, args.max_turns)).tokens) < args.max_model_len,
-    )
-    tasks = reader.training_rows(built_in=lambda: questions)
-    if args.dataset:
-        check_references(tasks, lambda task: reference_is_right(Environment(task, mailbox, args.max_turns)))
-    tasks, eval_tasks = split_tasks(tasks, reader.evaluation(), args.eval_size, lambda task: task.gold)
-    return mailbox, tasks, eval_tasks
+def load_tasks(args: Args, file: TaskFile) -> tuple[list[Task], list[Task]]:
+    """Training and evaluation questions."""
+    tasks, eval_sets = split_tasks(args, read_tasks(args, file))
+    return tasks, eval_sets["default"]
 
 
 # ---- The policy and the engine ----
@@ -272,30 +229,31 @@ def load_tasks(args: Args, chat: Chat) -> tuple[Mailbox, list[Task], list[Task]]
 
 def load_policy(args: Args, trainable: bool = True) -> TokenLogprobs:
     """The model, sharded over all ranks by FSDP. Calling it gives the log-probs of the tokens that have a loss."""
-    model = load_pretrained(args)
+    model = models.load_pretrained(args)
     model.requires_grad_(trainable)
-    blocks = transformer_blocks(model)
+    blocks = models.transformer_blocks(model)
     if args.gradient_checkpointing:
         for block in blocks:
-            recompute_activations(block)
+            models.recompute_activations(block)
     if args.lora_rank and trainable:
-        model = add_lora(args, model)
+        model = models.add_lora(args, model, args.seed)
     policy = TokenLogprobs(model, args.logit_chunk_tokens).eval()  # with dropout, trainer and sampler would disagree
     compute_dtype = getattr(torch, args.dtype)
     for module in [*blocks, policy]:  # the model reaches the GPU one block at a time
         fully_shard(
-            cast_weights(module, frozen_dtype=compute_dtype),  # trained weights are fp32
+            models.cast_weights(module, frozen_dtype=compute_dtype),  # trained weights are fp32
             mesh=job.device_mesh(),
             mp_policy=MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32),
             offload_policy=CPUOffloadPolicy(pin_memory=job.ON_GPU) if args.cpu_offload else OffloadPolicy(),
             reshard_after_forward=True,  # the root too, or a no-grad forward leaves it unsharded and stale
         )
-    prove_forward(policy, exact=args.dtype == "float32")
+    forward_check.prove_forward(policy, exact=args.dtype == "float32")
     return policy
 
 
 def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
-    parameters = trainable_parameters(policy)
+    assert args.learning_rate is not None
+    parameters = models.trainable_parameters(policy)
     return torch.optim.AdamW(
         parameters, args.learning_rate, args.adam_betas, weight_decay=args.weight_decay, fused=True
     )
@@ -303,7 +261,7 @@ def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
 
 def vllm_settings(args: Args) -> dict[str, Any]:
     return {
-        "model": base_model(args.model),
+        "model": adapters.base_model(args.model),
         "dtype": args.engine_dtype,
         "max_model_len": args.max_model_len,
         "enable_prefix_caching": args.prefix_caching,
@@ -312,15 +270,15 @@ def vllm_settings(args: Args) -> dict[str, Any]:
         "generation_config": "vllm",  # ignore the model's own top-k, top-p and penalties
         "language_model_only": True,  # of a model that also takes images
         "seed": args.seed,
-        **device_settings(args),
+        **servers.device_settings(args),
     }
 
 
-class ColocatedVLLM(ColocatedEngine):
+class ColocatedVLLM(colocated.ColocatedEngine):
     """vLLM in this rank's process. It sleeps while the trainer works, which frees its GPU memory."""
 
     def __init__(self, args: Args, stop_ids: list[int]) -> None:
-        llm = import_vllm().LLM(
+        llm = colocated.import_vllm().LLM(
             **vllm_settings(args),
             distributed_executor_backend="external_launcher",  # one engine for each rank
             enable_sleep_mode=job.ON_GPU,
@@ -336,28 +294,31 @@ class ColocatedVLLM(ColocatedEngine):
         require(self.llm.reset_prefix_cache(), "vLLM kept prefixes that the old weights computed")
 
 
-Engine = ColocatedVLLM | ServerClient | TransformersSampler
+Engine = ColocatedVLLM | client.ServerClient | sampler.TransformersSampler
 
 
 def start_engine(args: Args, chat: Chat, policy: TokenLogprobs, folder: Path) -> Engine:
-    with deadline(args.sync_timeout, "starting the engine", "--sync-timeout"):
+    with lifetime.deadline(args.sync_timeout, "starting the engine", "--sync-timeout"):
         if args.rollout == "transformers":
-            return TransformersSampler(args.model, args.engine_dtype, chat.stop_ids)
+            return sampler.TransformersSampler(args.model, args.engine_dtype, chat.stop_ids, policy.tree_limit)
         if args.rollout == "colocate":
             return ColocatedVLLM(args, chat.stop_ids)
-        shapes = {name: weight.shape for name, weight in full_weights(policy, as_saved=True)}
-        client = ServerClient(shapes, args.engine_dtype, chat.stop_ids)
+        shapes = {name: weight.shape for name, weight in models.full_weights(policy, as_saved=True)}
+        engine = client.ServerClient(shapes, args.engine_dtype, chat.stop_ids)
         if job.RANK == 0:
-            urls = args.server_url or start_servers(vllm_settings(args), args.num_engines, args.server_port, folder)
-            client.connect(urls, bucket_bytes=args.sync_bucket_mb * 2**20)  # one NCCL group: this rank and all servers
-        return client
+            settings = vllm_settings(args)
+            urls = args.server_url or servers.start_servers(settings, args.num_engines, args.server_port, folder)
+            engine.connect(urls, bucket_bytes=args.sync_bucket_mb * 2**20)  # one NCCL group: this rank and all servers
+        return engine
 
 
-def sync_weights(args: Args, engine: Engine, policy: Reference, version: int) -> None:
+def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: int) -> None:
     """Give the engine the trainer's weights. `version` counts the steps that they have been trained for."""
-    weights = full_weights(policy, as_saved=args.rollout != "transformers")  # gathered lazily, one tensor at a time
-    with deadline(args.sync_timeout, "the weight sync", "--sync-timeout"):
-        if isinstance(engine, ServerClient):
+    weights = models.full_weights(
+        policy, as_saved=args.rollout != "transformers"
+    )  # gathered lazily, one tensor at a time
+    with lifetime.deadline(args.sync_timeout, "the weight sync", "--sync-timeout"):
+        if isinstance(engine, client.ServerClient):
             engine.pause()  # running requests stand still, and new ones wait
             engine.broadcast(weights)  # over NCCL, from rank 0 to every GPU of every server
             engine.reset_prefix_cache()  # the old weights computed it
@@ -370,66 +331,47 @@ def sync_weights(args: Args, engine: Engine, policy: Reference, version: int) ->
 # ---- Rollout ----
 
 
-def play(args: Args, chat: Chat, env: Environment, episode: Episode, sample: int, temperature: float) -> Play:
+def play(args: Args, chat: Chat, task: Task, episode: Episode, sample: int, temperature: float) -> rollouts.Play:
     """One episode. `play_all` answers each `yield` with what the engine sampled, which is never tokenised again."""
-    for turn in range(args.max_turns):
-        seed = derive_seed(args.seed, episode.group, sample, turn)
-        max_tokens = episode.room(args)  # under the limits of a turn, of the episode and of the context
-        completion = yield Request(episode.tokens, max_tokens, temperature, seed, episode.group)
-        reply = chat.decode(completion.text_tokens)
-        episode.add_turn(completion, reply, completion.version)
-        if not completion.finished:
-            env.step("")  # it costs as a malformed call, or rambling would be a free way to abstain
-            episode.truncated = True
-            break
-        observation = env.step(reply)
-        if observation is None:
-            break
-        observe(args, chat, episode, observation)
-        if episode.room(args) <= 0 or turn + 1 == args.max_turns:
-            episode.truncated = True
-            break
+    with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
+        episode.messages, episode.tokens = env.prompt()
+        for turn in range(args.max_turns):
+            room, limit = episode.room(args.max_response_tokens, args.max_episode_tokens, args.max_model_len)
+            if room <= 0:
+                episode.truncate(limit)
+                break
+            seed = derive_seed(args.seed, episode.group, sample, turn)
+            completion = yield Request(episode.tokens, room, temperature, seed, episode.group)
+            reply = chat.decode(completion.text_tokens)
+            episode.add_turn(completion, reply)
+            if not completion.finished:
+                env.own.step("")  # it costs as a malformed call, or rambling would be a free way to abstain
+                episode.truncate(limit)
+                break
+            observation = env.step(reply)
+            if observation is None:
+                break
+            episode.observe(observation, chat.follow_up(episode.tokens[-1], observation))
+        else:
+            episode.truncate("--max-turns")
+        episode.info["cited"] = env.own.problem.gold in env.own.sources
+        episode.info["malformed"] = env.own.penalty < 0
+        episode.info["outcome"] = "failure"  # unless the answer can be graded
+        episode.set_reward(env.reward())
+        episode.correct = env.correct
+        episode.info["outcome"] = env.own.outcome
 
 
-def score(episode: Episode, env: Environment, judge: Judge | None) -> None:
-    episode.info |= {"cited": env.task.gold in env.sources, "malformed": env.penalty < 0, "outcome": "failure"}
-    if episode.failed:
-        return
-    try:
-        outcome = env.outcome(judge)
-        episode.set_reward(env.reward(outcome))
-        episode.correct = outcome == "correct"
-        episode.info["outcome"] = outcome
-    except chat_api.ApiFailure as failure:
-        episode.reward = math.nan
-        episode.info |= {"error": str(failure), "judge_down": isinstance(failure, chat_api.Unreachable)}
-    except Exception as error:
-        episode.fail(error)
-
-
-def rollout(
-    args: Args,
-    chat: Chat,
-    engine: Engine,
-    mailbox: Mailbox,
-    judge: Judge | None,
-    tasks: dict[int, Task],
-    greedy: bool = False,
-) -> list[Episode]:
+def rollout(args: Args, chat: Chat, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> list[Episode]:
     """Play this rank's share of `tasks`, which are keyed by the number of their group."""
     temperature = 0.0 if greedy else args.temperature
-    episodes, envs, plays = [], [], []
+    episodes, plays = [], []
     for group in own_groups(list(tasks), args.rollout):
         for sample in range(1 if greedy else args.group_size):
-            env = Environment(tasks[group], mailbox, args.max_turns)
-            episode = opening(chat, group, env)
-            envs.append(env)
+            episode = Episode(group)
             episodes.append(episode)
-            plays.append(play(args, chat, env, episode, sample, temperature))
-    episodes = play_all(args, engine, episodes, plays, concurrent=args.rollout == "server")
-    with deadline(args.episode_timeout, "judging a batch", "--episode-timeout"), ThreadPoolExecutor(64) as threads:
-        list(threads.map(lambda episode, env: score(episode, env, judge), episodes, envs))
-    return episodes
+            plays.append(play(args, chat, tasks[group], episode, sample, temperature))
+    return rollouts.play_all(args, engine, episodes, plays)
 
 
 # ---- Advantage, replay and loss ----
@@ -539,7 +481,7 @@ def rec_loss(
     """Each token's loss, and whether the clip silenced it. All are [tokens]; `rows` numbers each token's turn."""
     log_ratio = (logprobs.detach() - old_logprobs).clamp(-20, 20)
     ratio = log_ratio.exp()
-    turn_ratio = mean_by_row(log_ratio, rows).exp()
+    turn_ratio = packing.mean_by_row(log_ratio, rows).exp()
     kept = rec_mask(args, turn_ratio if args.clip_mode == "gspo-one-side" else ratio, advantages)
 
     loss = -(kept * advantages * logprobs)
@@ -562,7 +504,7 @@ def backward(args: Args, policy: TokenLogprobs, rows: list[Row]) -> dict[str, fl
     trained_tokens = sum(len(row.trained) for row in rows)
     fresh_tokens = max(sum(sum(row.values["fresh"]) for row in rows), 1)
     # All ranks hold all rows; each packs its own share. A micro-batch is a tree in which each prefix stands once.
-    for tree, values in pack_lazily(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes):
+    for tree, values in packing.pack_lazily(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes):
         old_logprobs, weights = values["sampler_logprob"], values["weight"]  # [tokens], as are all tensors below
         logprobs, _ = policy(tree, args.temperature)
         token_losses, clipped = rec_loss(args, logprobs, old_logprobs, values["advantage"], values["row"])
@@ -586,9 +528,9 @@ def optimizer_step(args: Args, policy: TokenLogprobs, optimizer: torch.optim.Opt
 
 
 def update(args: Args, policy: TokenLogprobs, optimizer: torch.optim.Optimizer, rows: list[Row]) -> dict[str, float]:
-    metrics = backward(args, policy, rows)
-    metrics["grad_norm"] = optimizer_step(args, policy, optimizer)
-    return metrics
+    losses = backward(args, policy, rows)
+    grad_norm = optimizer_step(args, policy, optimizer)
+    return losses | {"grad_norm": grad_norm}
 
 
 def train(
@@ -606,24 +548,21 @@ def train(
         rows = build_rows(args, items, [] if updates else newest)  # later updates move the policy on purpose
         if rows:
             updates.append(update(args, policy, optimizer, rows))
-    return update_metrics(updates) | {"updates/made": len(updates)} | buffer.metrics(step)
+    return metrics.update_metrics(updates) | {"updates/made": len(updates)} | buffer.metrics(step)
 
 
-def warm_start(args: Args, chat: Chat, policy: TokenLogprobs, mailbox: Mailbox, tasks: list[Task]) -> None:
+def warm_start(args: Args, policy: TokenLogprobs, tasks: list[Task]) -> None:
     """Supervised steps on scripted episodes: REC with an advantage of 1 and nothing else is cross-entropy."""
     plain = replace(args, clip_mode="none", weight="none", regularizer="none", aggregation="token-mean", temperature=1)
-    optimizer = torch.optim.AdamW(trainable_parameters(policy), args.warm_start_learning_rate, fused=True)
+    optimizer = torch.optim.AdamW(models.trainable_parameters(policy), args.warm_start_learning_rate, fused=True)
     rng = random.Random(args.seed)
     for step in range(1, args.warm_start_steps + 1):
         episodes = []
         for task in rng.choices(tasks, k=args.warm_start_batch_size):
-            env = Environment(task, mailbox, args.max_turns)
-            episode = opening(chat, 0, env)
-            for reply in scripted_replies(env, rng):
-                episode.add_turn(chat.scripted(reply), reply, version=0)
-                observation = env.step(reply)
-                if observation is not None:
-                    observe(args, chat, episode, observation)
+            episode = Episode(group=0)
+            with task.open(episode) as env:
+                episode.messages, episode.tokens = env.prompt()
+                env.play_written(tools.scripted_replies(env.own, rng))
             episodes.append(episode)
         rows = build_rows(plain, [Item(episodes, advantages=[1.0] * len(episodes), version=0)], newest=[])
         loss = update(plain, policy, optimizer, rows)["loss"]
@@ -632,20 +571,20 @@ def warm_start(args: Args, chat: Chat, policy: TokenLogprobs, mailbox: Mailbox, 
 
 def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[str, float]:
     episodes = [episode for group in groups for episode in group]
-    metrics = batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
-    metrics["episodes/cut"] = statistics.fmean("cut" in episode.info for episode in episodes)
-    return metrics | outcome_metrics("reward", episodes)
+    found = metrics.batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
+    found["episodes/cut"] = statistics.fmean("cut" in episode.info for episode in episodes)
+    return found | questions.outcome_metrics("reward", episodes)
 
 
-def evaluate(
-    args: Args, chat: Chat, engine: Engine, mailbox: Mailbox, judge: Judge | None, tasks: list[Task]
-) -> tuple[dict[str, float], list[Episode]]:
-    groups = gather_groups(rollout(args, chat, engine, mailbox, judge, dict(enumerate(tasks)), greedy=True))
+def evaluate(args: Args, chat: Chat, engine: Engine, tasks: list[Task]) -> tuple[dict[str, float], list[Episode]]:
+    groups = gather_groups(rollout(args, chat, engine, dict(enumerate(tasks)), greedy=True))
     episodes = [group[0] for group in groups]
     if judge_outage(episodes):
         return {}, episodes
     turns = statistics.fmean(len(episode.turns) for episode in episodes)
-    return eval_metrics(episodes) | outcome_metrics("eval", episodes) | {"eval/turns": turns}, episodes
+    return metrics.eval_metrics(episodes) | questions.outcome_metrics("eval", episodes) | {
+        "eval/turns": turns
+    }, episodes
 
 
 # ---- The loop ----
@@ -654,31 +593,37 @@ def evaluate(
 def main(args: Args) -> None:
     resolve_args(args)
     chat = load_chat(args)
-    mailbox, tasks, eval_tasks = load_tasks(args, chat)
+    mailbox, file = load_mail(args, chat)
+    if args.mailbox and not args.dataset:  # --inspect has only the mail to show
+        return
+    tasks, eval_tasks = load_tasks(args, file)
     if args.inspect:
         for task in tasks[:2]:
-            prompt = opening(chat, 0, Environment(task, mailbox, args.max_turns)).tokens
-            say(f"\n{chat.decode(prompt)}«trained: each sampled reply»\n{task}")
+            task.show()
         return
 
-    run = Run(args, {"the tasks' fingerprint": derive_seed(tasks, mailbox.digest)}, len(tasks), args.tasks_per_step)
-    judge = Judge(args, run.folder) if args.judge_model else None
+    job.join_ranks(args.longest_wait, core_share=0.5 if args.overlaps else 1.0)
+    max_tasks = args.max_items(len(tasks))
+    run = Run(args, __file__, (tasks, mailbox.digest), args.tasks_per_step, args.total_steps, max_tasks)
+    if args.judge_model:
+        judge = Judge(args, run.folder, JUDGE_PROMPT, vllm_settings(judge_engine_args(args)))
+        file.environment = functools.partial(file.environment, judge=judge)
     policy = load_policy(args)
     optimizer = make_optimizer(args, policy)
     noise = random.Random()  # seeded at each step
     buffer = ReplayBuffer(args.replay_capacity, lambda item: priority(args, item, noise.gauss()))
     if run.resumed:
-        run.restore(training_tensors(policy.model, optimizer))
+        run.restore(checkpoint.training_tensors(policy.model, optimizer))
         buffer.load(run.state["buffer"])
     else:
-        warm_start(args, chat, policy, mailbox, tasks)
+        warm_start(args, policy, tasks)
     engine = start_engine(args, chat, policy, run.folder)
     sync_weights(args, engine, policy, run.step)
-    feed = open_feed(run, engine, policy, tasks, lambda batch: rollout(args, chat, engine, mailbox, judge, batch))
+    feed = feeds.open_feed(args, run, engine, policy, tasks, lambda batch: rollout(args, chat, engine, batch))
 
     def save() -> None:
         run.state["buffer"] = buffer.state()
-        run.save(training_tensors(policy.model, optimizer))
+        run.save(checkpoint.training_tensors(policy.model, optimizer))
 
     def stop_without_judge(episodes: list[Episode]) -> None:
         if cause := judge_outage(episodes):
@@ -686,9 +631,10 @@ def main(args: Args) -> None:
                 save()
             raise RunError(f"the judge is down after step {run.step}: {cause}")
 
+    alarms = health.Alarms(args, run, least_lag=int(args.overlap))
     if not run.resumed:
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, chat, engine, mailbox, judge, eval_tasks))
+            run.record_evaluation(*evaluate(args, chat, engine, eval_tasks))
         run.log()
         stop_without_judge(run.evaluated)
 
@@ -705,7 +651,7 @@ def main(args: Args) -> None:
         run.record(follow_schedule(args, optimizer, run.step, run.planned_steps))
         with run.timed("time/train"):
             if isinstance(engine, ColocatedVLLM):
-                engine.sleep(keep_weights=not run.syncs)  # a sync or a request wakes it
+                engine.sleep(keep_weights=not run.syncs(args.sync_interval))  # a sync or a request wakes it
             noise.seed(derive_seed(args.seed, run.step))  # every rank holds the same buffer
             for item in as_items(args, groups):
                 buffer.put(item)
@@ -713,22 +659,23 @@ def main(args: Args) -> None:
         with run.timed("time/rollout"):
             feed.wait()  # with --overlap, an episode keeps one version of the weights
         with run.timed("time/sync"):
-            if run.syncs:  # at each --sync-interval, and before each evaluation or checkpoint
+            if run.syncs(args.sync_interval):  # and before each evaluation or checkpoint
                 sync_weights(args, engine, policy, run.step)
         run.stop_clock()  # time/step leaves out what follows
 
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, chat, engine, mailbox, judge, eval_tasks))
+            run.record_evaluation(*evaluate(args, chat, engine, eval_tasks))
         run.log()
-        check_health(args, run.metrics, run.state["strikes"])  # counts bad steps in a row, and stops the run
+        alarms.warn_if_stuck()
+        alarms.stop_if_broken()
         stop_without_judge(run.evaluated)
         if run.saves:
             save()
 
     run.finish()
     if run.step > 0 or args.warm_start_steps:
-        export(policy.model, chat, run.folder / "final")
+        export.write_model(policy.model, chat.tokenizer, chat.stop_ids, run.folder / "final")
 
 
 if __name__ == "__main__":
-    run_program(lambda: main(parse_args(Args)))
+    lifetime.run_program(lambda: main(parse_args(Args)))

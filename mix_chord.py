@@ -7,7 +7,7 @@ itself. With p the policy's probability of an expert's token, and any KL or entr
 
 CHORD-mu, the default, has phi = 1 and lets mu decay. CHORD-phi (`--phi --mu-peak 0.1 --mu-valley 0.1`) holds mu, and
 has phi = p(1 - p), which spares the tokens that the model finds certain or alien. Against grpo_multistep.py, the method
-is the section "The mix", `build_rows`, `expert_loss` and `backward`. The rest is the task, and sequence parallelism.
+is the section "The mix", `build_rows`, `expert_loss` and `backward`. The rest is expert data, and sequence parallelism.
 
     accelerate launch mix_chord.py
     accelerate launch mix_chord.py --config configs/mix_chord/standard.yaml --dataset toolace.json
@@ -17,7 +17,6 @@ so packing does not change the gradient; the KL term leaves the expert rows out;
 with equal rewards gets an advantage of exactly zero; and mu can hold at its peak before it decays.
 """
 
-import json
 import math
 import random
 import statistics
@@ -29,70 +28,45 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from tasks.tool_calls import (
-    COLUMNS,
-    Call,
-    Case,
-    call_block,
-    generate_cases,
-    parse_reply,
-    read_case,
-    read_turns,
-    same_calls,
-    solution_key,
-)
-from utils import job, ulysses
-from utils.adapters import base_model
-from utils.chat import Chat, Message, load_chat
-from utils.checkpoint import training_tensors
-from utils.client import ServerClient
-from utils.colocated import ColocatedEngine, import_vllm
+from runtime import adapters
+from runtime.chat import conversations, masking, row_meaning
+from runtime.chat.template import Chat, load_chat
+from runtime.engine import client, colocated, feeds, resolve, rollouts, sampler, servers
+from runtime.model import export, forward_check, models, packing, ulysses
+from runtime.model.logprobs import TokenLogprobs
+from tasks import tool_calls
+from tasks.contract import Task, load_task_file, read_tasks, split_tasks
+from utils import checkpoint, health, job, lifetime, metrics
+from utils.chat import Message
 from utils.config import parse_args
-from utils.console import say
-from utils.conversations import last_reply_row
-from utils.data import UnusableRow, read_rows, usable_rows
-from utils.engines import device_settings, start_servers
-from utils.episodes import Episode, Request, first_sampled, gather_groups, graded, own_groups
-from utils.errors import require
-from utils.export import export
-from utils.flags import DataFlags, OverlapFlags, Share
-from utils.forward_check import prove_forward
-from utils.free_running import open_feed
-from utils.health import check_health
-from utils.lifetime import deadline, run_program
-from utils.logprobs import TokenLogprobs
-from utils.metrics import batch_metrics, eval_metrics, update_metrics
-from utils.models import (
-    AdapterSnapshot,
-    Reference,
-    add_lora,
-    cast_weights,
-    full_weights,
-    load_pretrained,
-    recompute_activations,
-    trainable_parameters,
-    transformer_blocks,
+from utils.data import DataRow, UnusableRow, numbered, usable_rows
+from utils.episodes import Episode, Request, Row, first_sampled, gather_groups, graded, make_row, own_groups
+from utils.errors import RunError, require
+from utils.flags import (
+    Beta,
+    DataName,
+    DualClip,
+    GroupSize,
+    OverlapFlags,
+    RLFlags,
+    Share,
+    SplitFlags,
+    TaskFlags,
+    TaskName,
+    Temperature,
 )
-from utils.packing import Row, make_row, pack_lazily
-from utils.resolve import resolve_flags
-from utils.reward_check import check_references
-from utils.rollouts import Play, play_all
-from utils.row_meaning import check_demonstration
-from utils.run import Run
-from utils.sampler import TransformersSampler
-from utils.schedule import follow_schedule
+from utils.job import say
+from utils.run import Run, follow_schedule
 from utils.seeds import derive_seed, shuffled_index
-from utils.splits import TaskReader, numbered, split_tasks, without
-from utils.token_cache import marked
 
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 
 
 @dataclass
-class Args(OverlapFlags, DataFlags):
+class Args(TaskFlags, OverlapFlags, SplitFlags, RLFlags):
     """CHORD on tool calling. With no flags, a small model learns built-in tools from rewards and demonstrations."""
 
     expert_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.33  # share of a step's rows that are expert rows
@@ -104,29 +78,29 @@ class Args(OverlapFlags, DataFlags):
     phi: bool = False  # weigh each expert token by p(1 - p), where p is the policy's probability of it
     expert_aggregation: Aggregation = "token-mean"  # how the expert tokens' losses become one number
 
-    expert_dataset: str | None = None  # Hub id, file or folder of demonstrations (default: made of training tasks)
+    expert_dataset: DataName = None  # Hub id, file or folder of demonstrations (default: made of training tasks)
     expert_split: str = "train"  # split of the expert set, on the Hub or in a folder
     expert_share: Share = 0.1  # share of the tasks that become demonstrations, where there is no expert set
     require_think: bool = False  # ask for reasoning in <think> tags, and give a reply without it no reward
 
-    tasks_per_step: PositiveInt = 4  # tasks in a step, over all ranks
-    group_size: PositiveInt = 4  # episodes of each task; at least 2
-    temperature: PositiveFloat = 1.0  # sampling temperature in training; evaluation is greedy
-    max_response_tokens: PositiveInt = 96  # most tokens sampled in one turn
+    tasks_per_step: PositiveInt = 8  # tasks in a step, over all ranks
+    group_size: GroupSize = 8  # episodes of each task; at least 2
+    temperature: Temperature = 1.0  # sampling temperature in training; evaluation is greedy
+    max_response_tokens: PositiveInt = 1024  # most tokens sampled in one turn
 
     std_level: Literal["group", "batch", "none"] = "group"  # whose standard deviation divides the advantage
     mask_truncated: bool = False  # no loss on episodes that ran out of tokens or turns; they stay in the baseline
     skip_zero_advantage: bool = True  # run no pass over episodes that cannot change the gradient
     clip_low: NonNegativeFloat = 0.2  # the ratio is clipped below at 1 - this
     clip_high: NonNegativeFloat = 0.2  # the ratio is clipped above at 1 + this
-    dual_clip: PositiveFloat = 3.0  # cap on the ratio where the advantage is negative; above 1
+    dual_clip: DualClip = 3.0  # cap on the ratio where the advantage is negative; above 1
     aggregation: Aggregation = "token-mean"  # how token losses become one number; a sequence is one turn
     kl_coef: NonNegativeFloat = 0.0  # weight of the KL to the starting model; 0 loads no reference model
     kl_estimator: Literal["k1", "k2", "k3", "low_var_kl", "abs"] = "k2"  # its per-token estimate; k1 does not pull
     entropy_coef: NonNegativeFloat = 0.0  # weight of the entropy bonus
 
-    learning_rate: NonNegativeFloat = 5e-5  # AdamW's peak rate; about 1e-6 suits models of billions
-    adam_betas: tuple[float, float] = (0.9, 0.999)  # AdamW's decay rates
+    learning_rate: NonNegativeFloat | None = None  # AdamW's peak rate (default: 1e-6, or 1e-5 with LoRA)
+    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)  # AdamW's decay rates
     weight_decay: NonNegativeFloat = 0.01  # AdamW's weight decay
     max_grad_norm: NonNegativeFloat = 1.0  # the gradient's norm is clipped to this; 0 only measures it
     updates_per_batch: PositiveInt = 1  # optimizer steps on each sampled batch
@@ -134,117 +108,68 @@ class Args(OverlapFlags, DataFlags):
 
     # The other flags are in utils/flags.py. These have defaults of their own here.
 
+    demo = "configs/mix_chord/demo.yaml"  # taken by a run that is given no task, data or preset
     output_dir: str = "runs/mix_chord"
+    task: TaskName = "tool_calls"
 
 
 def resolve_args(args: Args) -> None:
     """Fill in each `auto` and refuse flags that cannot work together."""
-    resolve_flags(args, default_steps=20)
-    require(args.group_size >= 2, "--group-size must be at least 2: an episode's baseline is its group's mean")
-    require(args.temperature >= 0.01, "--temperature must be at least 0.01, below which vLLM changes it")
-    require(args.dual_clip > 1, "--dual-clip must be above 1")
-    require(all(0 <= beta < 1 for beta in args.adam_betas), "--adam-betas must be at least 0 and below 1")
+    if args.learning_rate is None:
+        args.learning_rate = 1e-5 if args.lora_rank else 1e-6
+    resolve.fill_in(args, reference=args.kl_coef > 0)
+    resolve.check_overlap(args, args.rollout, args.sync_interval)
     require(args.expert_ratio or args.mu_peak == args.mu_valley == 0, "--expert-ratio 0 needs mu to be 0 throughout")
     require(args.total_steps is not None or args.mu_valley < 1, "--mu-valley 1 uses up no tasks: set --total-steps")
 
 
-# ---- Tasks, demonstrations and reward ----
-
-
-@dataclass(frozen=True)
-class Task:
-    prompt: list[Message]
-    calls: list[Call]  # the right answer
-
-
-def build_prompt(system: str, tools: list[dict[str, Any]], history: list[Message], think: bool) -> list[Message]:
-    schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    listing = [json.dumps(schema, ensure_ascii=False) for schema in schemas]
-    instruction = "Reply with a JSON list of calls, empty if no tool fits:"
-    example = call_block([{"name": "f", "arguments": {"x": 1}}])
-    if think:
-        instruction = "Reason between think tags first. " + instruction
-        example = "<think>f fits.</think>" + example
-    text = "\n".join([system, "<tools>", *listing, "</tools>", instruction, example])
-    return [{"role": "system", "content": text.lstrip()}, *history]
-
-
-def demonstration(task: Task, think: bool) -> list[Message]:
-    """The task with a reply that earns full reward. Tasks hold no reasoning, so the thought only names the tools."""
-    reply = call_block(task.calls)
-    if think:
-        names = ", ".join(call["name"] for call in task.calls)
-        reply = f"<think>I need {names or 'no tool'}.</think>{reply}"
-    return [*task.prompt, {"role": "assistant", "content": reply}]
-
-
-def reward(reply: str, answer: list[Call], think: bool) -> float:
-    """1 for exactly the answer's calls, in any order."""
-    calls = parse_reply(reply, think)
-    return float(calls is not None and same_calls(calls, answer))
-
-
-def as_task(case: Case, think: bool) -> Task:
-    return Task(build_prompt(case.system, case.tools, case.history, think), case.calls)
-
-
-def generate_tasks(count: int, think: bool) -> list[Task]:
-    return [as_task(case, think) for case in generate_cases(count)]
-
-
-def read_task(row: dict[str, Any], think: bool) -> Task:
-    return as_task(read_case(row), think)
-
-
-def expert_row(args: Args, chat: Chat, row: dict[str, Any], held_out: set[str]) -> Row:
-    """A demonstration, or a task to make one of, with a loss on its last reply."""
-    check_demonstration(row)
-    think = args.require_think
-    messages = read_turns(row, "messages") if "messages" in row else demonstration(read_task(row, think), think)
-    calls = parse_reply(messages[-1]["content"], think) if messages else None
-    if calls is None:
-        raise UnusableRow("the last message is not in the format that the reward asks for")
-    if solution_key(messages, calls) in held_out:
-        raise UnusableRow("its request is held out for evaluation")
-    expert = last_reply_row(chat, messages)
-    if len(expert.tokens) > args.max_model_len:
-        raise UnusableRow(f"the demonstration is too long for --max-model-len {args.max_model_len}")
-    return expert
+# ---- Tasks and demonstrations ----
 
 
 def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], list[Row], list[Task]]:
     """Training tasks, expert rows and evaluation tasks. What is split off `--dataset` is the same whatever the seed."""
-    think = args.require_think
-    reader = TaskReader[Task](
-        args,
-        columns=COLUMNS,
-        read_task=lambda row: read_task(row, think),
-        fits=lambda task: chat.fits(task.prompt, args.max_model_len),
-    )
-    tasks = reader.training(built_in=lambda: generate_tasks(1500, think))
-    if args.dataset:
-        check_references(tasks, lambda task: reward(demonstration(task, think)[-1]["content"], task.calls, think) == 1)
+    options = {"require_think": True} if args.require_think else {}
+    file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens, **options)
+    tasks = read_tasks(args, file)
     tasks = random.Random(0).sample(tasks, len(tasks))
-    held_out = tasks[: math.ceil(len(tasks) / 10)]
-    tasks, eval_tasks = split_tasks(
-        tasks, reader.evaluation(), args.eval_size, lambda task: repr(task.prompt), held_out
-    )
+    tasks, eval_sets = split_tasks(args, tasks, held_out=tasks[: math.ceil(len(tasks) / 10)])
+    eval_tasks = eval_sets["default"]
 
-    if args.expert_dataset:
-        source = args.expert_dataset
-        rows = read_rows(source, COLUMNS, args.expert_split)
-    else:
-        source = f"--expert-share {args.expert_share:g} of the tasks"
-        shown = tasks[: math.ceil(args.expert_share * len(tasks))]
-        rows = numbered({"messages": demonstration(task, think)} for task in shown)
-        tasks = without(tasks, shown, lambda task: repr(task.prompt))
-        require(tasks, "no task is left to train on once some are split off: add rows, or lower --expert-share")
-    solutions = {solution_key(task.prompt, task.calls) for task in eval_tasks}
-    experts = []
-    if args.expert_ratio:
-        experts = list(usable_rows(rows, lambda row: expert_row(args, chat, row, solutions), source))
+    shown = [] if args.expert_dataset else tasks[: math.ceil(args.expert_share * len(tasks))]
+    shown_keys = {task.key for task in shown}
+    tasks = [task for task in tasks if task.key not in shown_keys]
+    require(tasks, "no task is left to train on once some are split off: add rows, or lower --expert-share")
+    experts = load_experts(args, chat, shown, eval_tasks) if args.expert_ratio else []
     say(f"Training on {len(tasks)} tasks and {len(experts)} expert rows")
     return tasks, experts, eval_tasks
+
+
+def demonstration(task: Task) -> list[Message]:
+    episode = task.demonstrate()
+    if episode is None or len(episode.turns) != 1 or "tools" in episode.info:
+        raise RunError(f"{task.file.path}: this recipe needs a `demonstration()` of one reply, and runs no tools")
+    return episode.messages
+
+
+def load_experts(args: Args, chat: Chat, shown: list[Task], eval_tasks: list[Task]) -> list[Row]:
+    """The demonstrations of `--expert-dataset`, or else of the `shown` tasks, with a loss on the last reply."""
+    held_out = {tool_calls.solution_key(demonstration(task)) for task in eval_tasks}
+
+    def expert_row(row: DataRow) -> Row:
+        row_meaning.check_demonstration(row)
+        messages = tool_calls.read_demonstration(row, args.require_think) if args.expert_dataset else row["messages"]
+        if tool_calls.solution_key(messages) in held_out:
+            raise UnusableRow("its request is held out for evaluation")
+        expert = conversations.last_reply_row(chat, messages, row.notes)
+        if len(expert.tokens) > args.max_model_len:
+            raise UnusableRow(f"the demonstration is too long for --max-model-len {args.max_model_len}")
+        return expert
+
+    if args.expert_dataset:
+        source = args.source(args.expert_dataset, args.expert_split)
+        return list(usable_rows(source.rows(tool_calls.COLUMNS), expert_row, source.name, source.remarks))
+    rows = numbered(({"messages": demonstration(task)} for task in shown), "task")
+    return list(usable_rows(rows, expert_row, f"--expert-share {args.expert_share:g} of the tasks"))
 
 
 # ---- The policy and the engine ----
@@ -252,35 +177,36 @@ def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], list[Row], list[Task
 
 def load_policy(args: Args, trainable: bool = True) -> TokenLogprobs:
     """The model, sharded over all ranks by FSDP. Calling it gives the log-probs of the tokens that have a loss."""
-    model = load_pretrained(args)
+    model = models.load_pretrained(args)
     model.requires_grad_(trainable)
-    blocks = transformer_blocks(model)
+    blocks = models.transformer_blocks(model)
     if args.gradient_checkpointing:
         for block in blocks:
-            recompute_activations(block)
+            models.recompute_activations(block)
     if args.lora_rank and trainable:
-        model = add_lora(args, model)
+        model = models.add_lora(args, model, args.seed)
     policy = TokenLogprobs(model, args.logit_chunk_tokens).eval()  # with dropout, trainer and sampler would disagree
     compute_dtype = getattr(torch, args.dtype)
     for module in [*blocks, policy]:  # the model reaches the GPU one block at a time
         fully_shard(
-            cast_weights(module, frozen_dtype=compute_dtype),  # trained weights are fp32
+            models.cast_weights(module, frozen_dtype=compute_dtype),  # trained weights are fp32
             mesh=job.device_mesh(),
             mp_policy=MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32),
             offload_policy=CPUOffloadPolicy(pin_memory=job.ON_GPU) if args.cpu_offload else OffloadPolicy(),
             reshard_after_forward=True,  # the root too, or a no-grad forward leaves it unsharded and stale
         )
-    prove_forward(policy, exact=args.dtype == "float32")
+    forward_check.prove_forward(policy, exact=args.dtype == "float32")
     return policy
 
 
-def load_reference(args: Args, policy: TokenLogprobs) -> Reference:
+def load_reference(args: Args, policy: TokenLogprobs) -> models.Reference:
     """The starting model, for the KL term. Call this before the policy trains or resumes."""
-    return AdapterSnapshot(policy) if args.lora_rank else load_policy(args, trainable=False)
+    return models.AdapterSnapshot(policy) if args.lora_rank else load_policy(args, trainable=False)
 
 
 def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
-    parameters = trainable_parameters(policy)
+    assert args.learning_rate is not None
+    parameters = models.trainable_parameters(policy)
     return torch.optim.AdamW(
         parameters, args.learning_rate, args.adam_betas, weight_decay=args.weight_decay, fused=True
     )
@@ -288,7 +214,7 @@ def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
 
 def vllm_settings(args: Args) -> dict[str, Any]:
     return {
-        "model": base_model(args.model),
+        "model": adapters.base_model(args.model),
         "dtype": args.engine_dtype,
         "max_model_len": args.max_model_len,
         "enable_prefix_caching": args.prefix_caching,
@@ -297,15 +223,15 @@ def vllm_settings(args: Args) -> dict[str, Any]:
         "generation_config": "vllm",  # ignore the model's own top-k, top-p and penalties
         "language_model_only": True,  # of a model that also takes images
         "seed": args.seed,
-        **device_settings(args),
+        **servers.device_settings(args),
     }
 
 
-class ColocatedVLLM(ColocatedEngine):
+class ColocatedVLLM(colocated.ColocatedEngine):
     """vLLM in this rank's process. It sleeps while the trainer works, which frees its GPU memory."""
 
     def __init__(self, args: Args, stop_ids: list[int]) -> None:
-        llm = import_vllm().LLM(
+        llm = colocated.import_vllm().LLM(
             **vllm_settings(args),
             distributed_executor_backend="external_launcher",  # one engine for each rank
             enable_sleep_mode=job.ON_GPU,
@@ -321,28 +247,31 @@ class ColocatedVLLM(ColocatedEngine):
         require(self.llm.reset_prefix_cache(), "vLLM kept prefixes that the old weights computed")
 
 
-Engine = ColocatedVLLM | ServerClient | TransformersSampler
+Engine = ColocatedVLLM | client.ServerClient | sampler.TransformersSampler
 
 
 def start_engine(args: Args, chat: Chat, policy: TokenLogprobs, folder: Path) -> Engine:
-    with deadline(args.sync_timeout, "starting the engine", "--sync-timeout"):
+    with lifetime.deadline(args.sync_timeout, "starting the engine", "--sync-timeout"):
         if args.rollout == "transformers":
-            return TransformersSampler(args.model, args.engine_dtype, chat.stop_ids)
+            return sampler.TransformersSampler(args.model, args.engine_dtype, chat.stop_ids, policy.tree_limit)
         if args.rollout == "colocate":
             return ColocatedVLLM(args, chat.stop_ids)
-        shapes = {name: weight.shape for name, weight in full_weights(policy, as_saved=True)}
-        client = ServerClient(shapes, args.engine_dtype, chat.stop_ids)
+        shapes = {name: weight.shape for name, weight in models.full_weights(policy, as_saved=True)}
+        engine = client.ServerClient(shapes, args.engine_dtype, chat.stop_ids)
         if job.RANK == 0:
-            urls = args.server_url or start_servers(vllm_settings(args), args.num_engines, args.server_port, folder)
-            client.connect(urls, bucket_bytes=args.sync_bucket_mb * 2**20)  # one NCCL group: this rank and all servers
-        return client
+            settings = vllm_settings(args)
+            urls = args.server_url or servers.start_servers(settings, args.num_engines, args.server_port, folder)
+            engine.connect(urls, bucket_bytes=args.sync_bucket_mb * 2**20)  # one NCCL group: this rank and all servers
+        return engine
 
 
-def sync_weights(args: Args, engine: Engine, policy: Reference, version: int) -> None:
+def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: int) -> None:
     """Give the engine the trainer's weights. `version` counts the steps that they have been trained for."""
-    weights = full_weights(policy, as_saved=args.rollout != "transformers")  # gathered lazily, one tensor at a time
-    with deadline(args.sync_timeout, "the weight sync", "--sync-timeout"):
-        if isinstance(engine, ServerClient):
+    weights = models.full_weights(
+        policy, as_saved=args.rollout != "transformers"
+    )  # gathered lazily, one tensor at a time
+    with lifetime.deadline(args.sync_timeout, "the weight sync", "--sync-timeout"):
+        if isinstance(engine, client.ServerClient):
             engine.pause()  # running requests stand still, and new ones wait
             engine.broadcast(weights)  # over NCCL, from rank 0 to every GPU of every server
             engine.reset_prefix_cache()  # the old weights computed it
@@ -355,19 +284,21 @@ def sync_weights(args: Args, engine: Engine, policy: Reference, version: int) ->
 # ---- Rollout ----
 
 
-def play(args: Args, chat: Chat, task: Task, episode: Episode, sample: int, temperature: float) -> Play:
-    """One episode, which is one reply: no tool runs. `play_all` answers the `yield` with what the engine sampled."""
-    episode.messages = task.prompt
-    episode.tokens = chat.prompt(episode.messages)
-    room = min(args.max_response_tokens, args.max_model_len - len(episode.tokens))
-    seed = derive_seed(args.seed, episode.group, sample)
-    completion = yield Request(episode.tokens, room, temperature, seed, episode.group)
-    reply = chat.decode(completion.text_tokens)
-    episode.add_turn(completion, reply, completion.version)
-    episode.truncated = not completion.finished  # a reply that was cut off calls nothing
-    written = chat.with_opened_thought(reply)
-    episode.set_reward(0.0 if episode.truncated else reward(written, task.calls, args.require_think))
-    episode.correct = episode.reward == 1
+def play(args: Args, chat: Chat, task: Task, episode: Episode, sample: int, temperature: float) -> rollouts.Play:
+    """One episode, which is one reply. `play_all` answers the `yield` with what the engine sampled."""
+    with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
+        episode.messages, episode.tokens = env.prompt()
+        room, limit = episode.room(args.max_response_tokens, None, args.max_model_len)
+        seed = derive_seed(args.seed, episode.group, sample)
+        completion = yield Request(episode.tokens, room, temperature, seed, episode.group)
+        reply = chat.decode(completion.text_tokens)
+        episode.add_turn(completion, reply)
+        if completion.finished:
+            env.step(chat.with_opened_thought(reply))
+        else:  # a reply that was cut off takes no action
+            episode.truncate(limit)
+        episode.set_reward(env.reward())
+        episode.correct = env.correct
 
 
 def rollout(args: Args, chat: Chat, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> list[Episode]:
@@ -376,10 +307,10 @@ def rollout(args: Args, chat: Chat, engine: Engine, tasks: dict[int, Task], gree
     episodes, plays = [], []
     for group in own_groups(list(tasks), args.rollout):
         for sample in range(1 if greedy else args.group_size):
-            episode = Episode(group, tokens=[], messages=[])
+            episode = Episode(group)
             episodes.append(episode)
             plays.append(play(args, chat, tasks[group], episode, sample, temperature))
-    return play_all(args, engine, episodes, plays)
+    return rollouts.play_all(args, engine, episodes, plays)
 
 
 # ---- The mix ----
@@ -411,8 +342,8 @@ def tasks_in_step(args: Args, step: int) -> int:
 
 def next_experts(args: Args, run: Run, experts: list[Row]) -> list[Row]:
     """They have a position of their own, and are shuffled anew at each pass."""
-    start = run.state["expert_cursor"]
-    run.state["expert_cursor"] += expert_rows_per_step(args)
+    start = run.state.get("expert_cursor", 0)
+    run.state["expert_cursor"] = start + expert_rows_per_step(args)
     positions = range(start, run.state["expert_cursor"])
     return [experts[shuffled_index(position, len(experts), args.seed)] for position in positions]
 
@@ -516,7 +447,9 @@ def expert_loss(args: Args, logprobs: torch.Tensor) -> tuple[torch.Tensor, torch
     return -phi * logprobs, phi
 
 
-def backward(args: Args, policy: TokenLogprobs, reference: Reference | None, rows: list[Row]) -> dict[str, float]:
+def backward(
+    args: Args, policy: TokenLogprobs, reference: models.Reference | None, rows: list[Row]
+) -> dict[str, float]:
     """Accumulate the gradient of the whole step's loss, over this rank's micro-batches."""
     sums: dict[str, float] = defaultdict(float)
     expert_tokens = sum(len(row.trained) for row in rows if row.values["expert"][0])
@@ -524,7 +457,7 @@ def backward(args: Args, policy: TokenLogprobs, reference: Reference | None, row
     ranks = args.sequence_parallel_size  # that split one micro-batch
     # All ranks hold all rows; each packs its own share. A micro-batch is a tree in which each prefix stands once.
     budget = args.microbatch_tokens * ranks
-    for micro_batch in pack_lazily(rows, budget, policy.tree_limit, args.share_prefixes, ranks):
+    for micro_batch in packing.pack_lazily(rows, budget, policy.tree_limit, args.share_prefixes, ranks):
         tree, values = ulysses.own_slice(micro_batch, ranks)
         old_logprobs, weights = values["sampler_logprob"], values["weight"]  # [tokens], as are all tensors below
         expert = values["expert"] == 1
@@ -568,26 +501,26 @@ def optimizer_step(args: Args, policy: TokenLogprobs, optimizer: torch.optim.Opt
 def train(
     args: Args,
     policy: TokenLogprobs,
-    reference: Reference | None,
+    reference: models.Reference | None,
     optimizer: torch.optim.Optimizer,
     rows: list[Row],
 ) -> dict[str, float]:
     updates = []
     for _ in range(args.updates_per_batch):
-        metrics = backward(args, policy, reference, rows)
-        metrics["grad_norm"] = optimizer_step(args, policy, optimizer)
-        updates.append(metrics)
-    return update_metrics(updates)
+        losses = backward(args, policy, reference, rows)
+        grad_norm = optimizer_step(args, policy, optimizer)
+        updates.append(losses | {"grad_norm": grad_norm})
+    return metrics.update_metrics(updates)
 
 
 def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[str, float]:
-    return batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
+    return metrics.batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
 
 
 def evaluate(args: Args, chat: Chat, engine: Engine, tasks: list[Task]) -> tuple[dict[str, float], list[Episode]]:
     groups = gather_groups(rollout(args, chat, engine, dict(enumerate(tasks)), greedy=True))
     episodes = [group[0] for group in groups]
-    return eval_metrics(episodes), episodes
+    return metrics.eval_metrics(episodes), episodes
 
 
 # ---- The loop ----
@@ -599,22 +532,24 @@ def main(args: Args) -> None:
     ulysses.check(chat.config, args.sequence_parallel_size, args.inspect)
     tasks, experts, eval_tasks = load_tasks(args, chat)
     if args.inspect:
-        say(f"\n{chat.decode(chat.prompt(tasks[0].prompt))}«trained: each sampled reply»\n{call_block(tasks[0].calls)}")
+        tasks[0].show()
         for row in experts[:2]:
-            say("\n" + marked(chat, row))
+            say("\n" + masking.marked(chat, row))
         return
 
-    fingerprints = {"the tasks' fingerprint": derive_seed(tasks, experts)}
-    run = Run(args, fingerprints, len(tasks), args.tasks_per_step, state={"expert_cursor": 0})
+    job.join_ranks(args.longest_wait, core_share=0.5 if args.overlaps else 1.0)
+    max_tasks = args.max_items(len(tasks))
+    run = Run(args, __file__, (tasks, experts), args.tasks_per_step, args.total_steps, max_tasks, tasks[0].file.path)
     policy = load_policy(args)
     reference = load_reference(args, policy) if args.kl_coef else None
-    ulysses.enable([policy, reference], args.sequence_parallel_size, args.max_model_len)
+    ulysses.enable([policy, reference] if reference else [policy], args.sequence_parallel_size, args.max_model_len)
     optimizer = make_optimizer(args, policy)
     if run.resumed:
-        run.restore(training_tensors(policy.model, optimizer))
+        run.restore(checkpoint.training_tensors(policy.model, optimizer))
     engine = start_engine(args, chat, policy, run.folder)
     sync_weights(args, engine, policy, run.step)
-    feed = open_feed(run, engine, policy, tasks, lambda batch: rollout(args, chat, engine, batch))
+    feed = feeds.open_feed(args, run, engine, policy, tasks, lambda batch: rollout(args, chat, engine, batch))
+    alarms = health.Alarms(args, run, least_lag=int(args.overlap))
     if not run.resumed:
         if run.evaluates:
             run.record_evaluation(*evaluate(args, chat, engine, eval_tasks))
@@ -633,28 +568,29 @@ def main(args: Args) -> None:
         run.record(follow_schedule(args, optimizer, run.step, run.planned_steps))
         with run.timed("time/train"):
             if isinstance(engine, ColocatedVLLM):
-                engine.sleep(keep_weights=not run.syncs)  # a sync or a request wakes it
+                engine.sleep(keep_weights=not run.syncs(args.sync_interval))  # a sync or a request wakes it
             run.record(train(args, policy, reference, optimizer, build_rows(args, groups, shown, mu)))
             if not groups:
                 del run.metrics["sampler/logprob_gap"]  # nothing was sampled
         with run.timed("time/rollout"):
             feed.wait()  # with --overlap, an episode keeps one version of the weights
         with run.timed("time/sync"):
-            if run.syncs:  # at each --sync-interval, and before each evaluation or checkpoint
+            if run.syncs(args.sync_interval):  # and before each evaluation or checkpoint
                 sync_weights(args, engine, policy, run.step)
         run.stop_clock()  # time/step leaves out what follows
 
         if run.evaluates:
             run.record_evaluation(*evaluate(args, chat, engine, eval_tasks))
         run.log()
-        check_health(args, run.metrics, run.state["strikes"])  # counts bad steps in a row, and stops the run
+        alarms.warn_if_stuck(learns_without_rewards=bool(shown))
+        alarms.stop_if_broken()
         if run.saves:
-            run.save(training_tensors(policy.model, optimizer))
+            run.save(checkpoint.training_tensors(policy.model, optimizer))
 
     run.finish()
     if run.step > 0:
-        export(policy.model, chat, run.folder / "final")
+        export.write_model(policy.model, chat.tokenizer, chat.stop_ids, run.folder / "final")
 
 
 if __name__ == "__main__":
-    run_program(lambda: main(parse_args(Args)))
+    lifetime.run_program(lambda: main(parse_args(Args)))

@@ -14,9 +14,10 @@ after a supervised warm start. With p the frozen answerer's pass rate on a valid
     accelerate launch selfplay_graph.py
     accelerate launch selfplay_graph.py --config configs/selfplay_graph/standard.yaml --graph triples.csv
 
-The rounds and reward weights follow the OSINT self-play environment, and hardness follows R-Zero (arXiv 2508.05004).
+The rounds and reward terms follow the OSINT self-play environment, and hardness follows R-Zero (arXiv 2508.05004).
 Departures: workers really run, and every count is the executor's; the generator writes a short program, from which the
-harness words the question and computes the answer; hardness is sampled; and evaluation uses graphs of its own.
+harness words the question and computes the answer; hardness is sampled, and weighs most; and evaluation uses graphs of
+its own.
 """
 
 import contextlib
@@ -35,122 +36,109 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from tasks import graph_records
-from tasks.graph import Graph, load_graphs
-from tasks.graph_questions import Rejected, Task, draw_tasks, generator_prompts, replay_program, similarity
-from tasks.graph_records import summarise_round, task_metrics
-from tasks.graph_roles import FIXED_FLAGS, GeneratorFlags, args_by_role, generator_args, make_plan, steps_of_role
-from tasks.swarm import Executor, SwarmFlags, context
-from tasks.swarm_planner import play_scripted, scripted_rows
-from utils import job, rollouts
-from utils import run as runs
-from utils.adapters import base_model
-from utils.chat import Chat, load_chat
-from utils.checkpoint import role_tensors
-from utils.client import ServerClient
-from utils.colocated import ColocatedEngine, import_vllm
+from runtime import adapters
+from runtime.chat.template import Chat, load_chat
+from runtime.engine import client, colocated, resolve, rollouts, sampler, servers
+from runtime.model import export, forward_check, models, packing
+from runtime.model.logprobs import TokenLogprobs
+from tasks.graph import planner, records
+from tasks.graph.questions import Rejected, Task, draw_tasks, generator_prompts, replay_program, similarity
+from tasks.graph.roles import FIXED_FLAGS, GeneratorFlags, generator_args, make_plan, steps_of_role
+from tasks.graph.swarm import Executor, SwarmFlags, context
+from tasks.graph.world import Graph, GraphFlags, load_graphs
+from utils import checkpoint, health, job, lifetime, metrics
 from utils.config import parse_args
-from utils.console import say
-from utils.engines import device_settings, start_servers
-from utils.episodes import Episode, Request, first_sampled, gather_groups, graded, own_groups
+from utils.episodes import Episode, Request, Row, first_sampled, gather_groups, graded, own_groups
 from utils.errors import require
-from utils.export import export
-from utils.flags import EngineFlags, Share
-from utils.forward_check import prove_forward
-from utils.health import check_health
-from utils.lifetime import deadline, run_program
-from utils.logger import Logger
-from utils.logprobs import TokenLogprobs
-from utils.metrics import batch_metrics, update_metrics
-from utils.models import (
-    AdapterSnapshot,
-    Reference,
-    add_lora,
-    cast_weights,
-    full_weights,
-    load_pretrained,
-    recompute_activations,
-    trainable_parameters,
-    transformer_blocks,
-)
-from utils.packing import Row, pack_lazily
-from utils.resolve import resolve_flags
-from utils.run import open_folder
-from utils.sampler import TransformersSampler
-from utils.schedule import follow_schedule
+from utils.flags import Beta, DualClip, GroupSize, RLFlags, Share, Temperature
+from utils.job import say
+from utils.logger import Logger, claim_folder
+from utils.run import Run, follow_schedule
 from utils.seeds import derive_seed
 
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 
 
 @dataclass
-class Args(GeneratorFlags, SwarmFlags, EngineFlags):
+class Args(GeneratorFlags, SwarmFlags, GraphFlags, RLFlags):
     """Self-play on a graph. With no flags, two small models play on generated graphs."""
 
-    rounds: NonNegativeInt = 2  # rounds of play; 0 only evaluates
-    steps_per_phase: PositiveInt = 12  # steps that the answerer trains in one phase
+    rounds: NonNegativeInt = 5  # rounds of play; 0 only evaluates
+    steps_per_phase: PositiveInt = 32  # steps that the answerer trains in one phase
     schedule: Literal["generator-answerer", "answerer-generator-answerer"] = "generator-answerer"  # a round's phases
     topology: Literal["dual", "shared"] = "dual"  # a model for each role, or one for both; each has its own optimizer
     task_source: Literal["generator", "random"] = "generator"  # random is the baseline: scripted tasks, no generator
     dry_run: bool = False  # play the rounds with scripted policies; load no model and train nothing
-    generated_tasks: PositiveInt = 24  # tasks that the generator writes after its phase, and most that join the pool
-    seed_tasks: NonNegativeInt = 16  # scripted random tasks that anchor each round's pool
+    generated_tasks: PositiveInt = 256  # tasks that the generator writes after its phase, and most that join the pool
+    seed_tasks: NonNegativeInt = 64  # scripted random tasks that anchor each round's pool
 
-    validity_weight: NonNegativeFloat = 0.45  # the generator's reward for any valid task
-    hardness_weight: NonNegativeFloat = 0.2  # and for 4p(1 - p), where p is the frozen answerer's pass rate
-    diversity_weight: NonNegativeFloat = 0.15  # and for being unlike the pool and the rest of its group
-    consistency_weight: NonNegativeFloat = 0.2  # and for evidence that fills the board and that its workers fetched
+    validity_weight: NonNegativeFloat = 0.1  # the generator's reward for any valid task
+    hardness_weight: NonNegativeFloat = 0.7  # and for 4p(1 - p), where p is the frozen answerer's pass rate
+    diversity_weight: NonNegativeFloat = 0.1  # and for being unlike the pool and the rest of its group
+    consistency_weight: NonNegativeFloat = 0.1  # and for evidence that fills the board and that its workers fetched
     target_pressure: Share = 0.85  # share of the board that the evidence should fill
-    hardness_samples: PositiveInt = 4  # episodes of the frozen answerer that measure p
+    hardness_samples: PositiveInt = 8  # episodes of the frozen answerer that measure p
     duplicate_similarity: Share = 0.8  # a task this similar to one of the pool is rejected
 
-    tasks_per_step: PositiveInt = 4  # tasks in a step, over all ranks
-    group_size: PositiveInt = 4  # episodes of each task; at least 2
-    temperature: PositiveFloat = 0.7  # sampling temperature in training; evaluation is greedy
-    max_response_tokens: PositiveInt = 32  # most tokens sampled in one turn
+    tasks_per_step: PositiveInt = 8  # tasks in a step, over all ranks
+    group_size: GroupSize = 8  # episodes of each task; at least 2
+    temperature: Temperature = 1.0  # sampling temperature in training; evaluation is greedy
+    max_response_tokens: PositiveInt = 256  # most tokens sampled in one turn
 
     std_level: Literal["group", "batch", "none"] = "none"  # whose standard deviation divides the advantage
     mask_truncated: bool = False  # no loss on episodes that ran out of tokens or turns; they stay in the baseline
     skip_zero_advantage: bool = True  # run no pass over episodes that cannot change the gradient
     clip_low: NonNegativeFloat = 0.2  # the ratio is clipped below at 1 - this
     clip_high: NonNegativeFloat = 0.2  # the ratio is clipped above at 1 + this
-    dual_clip: PositiveFloat = 3.0  # cap on the ratio where the advantage is negative; above 1
+    dual_clip: DualClip = 3.0  # cap on the ratio where the advantage is negative; above 1
     aggregation: Aggregation = "token-mean"  # how token losses become one number; a sequence is one turn
     kl_coef: NonNegativeFloat = 0.01  # weight of the KL to the model that the phase began with
     kl_estimator: Literal["k1", "k2", "k3", "low_var_kl", "abs"] = "k3"  # its per-token estimate; k1 does not pull
     entropy_coef: NonNegativeFloat = 0.0  # weight of the entropy bonus
 
-    learning_rate: NonNegativeFloat = 2e-5  # AdamW's peak rate; about 1e-6 suits models of billions
-    adam_betas: tuple[float, float] = (0.9, 0.999)  # AdamW's decay rates
+    learning_rate: NonNegativeFloat | None = None  # AdamW's peak rate (default: 1e-6, or 1e-5 with LoRA)
+    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)  # AdamW's decay rates
     weight_decay: NonNegativeFloat = 0.01  # AdamW's weight decay
     max_grad_norm: NonNegativeFloat = 1.0  # the gradient's norm is clipped to this; 0 only measures it
     updates_per_batch: PositiveInt = 1  # optimizer steps on each sampled batch
 
     warm_start_steps: NonNegativeInt = 20  # supervised steps before step 0; --warm-start-steps 0 trains none
-    warm_start_batch_size: PositiveInt = 4  # scripted episodes in each of them
-    warm_start_learning_rate: NonNegativeFloat = 1e-4  # their rate
+    warm_start_batch_size: PositiveInt = 16  # scripted episodes in each of them
+    warm_start_learning_rate: NonNegativeFloat = 1e-5  # their rate
 
     # The other flags are in utils/flags.py and in tasks/. These have defaults of their own here.
 
+    demo = "configs/selfplay_graph/demo.yaml"  # taken by a run that is given no task, data or preset
     output_dir: str = "runs/selfplay_graph"
+    rollout_timeout: PositiveFloat | None = None
+
+
+def args_by_role(args: Args) -> dict[str, Args]:
+    """Of the roles that train."""
+    if args.task_source == "random":
+        return {"answerer": args}
+    return {"answerer": args, "generator": generator_args(args)}
 
 
 def resolve_args(args: Args) -> None:
     """Fill in each `auto` and refuse flags that cannot work together."""
+    if args.learning_rate is None:
+        args.learning_rate = 1e-5 if args.lora_rank else 1e-6
     if args.dry_run:
         require(not args.resume, "--dry-run saves no checkpoints, so it cannot --resume")
         args.rollout = "transformers"  # no engine starts
-    resolve_flags(args)
-    for own in (args, generator_args(args)):
-        require(own.group_size >= 2, "--group-size must be at least 2: an episode's baseline is its group's mean")
-        require(own.temperature >= 0.01, "--temperature must be at least 0.01, below which vLLM changes it")
-        require(args.topology == "dual" or own.model == args.model, "--topology shared takes no --generator-model")
-    require(args.dual_clip > 1, "--dual-clip must be above 1")
-    require(all(0 <= beta < 1 for beta in args.adam_betas), "--adam-betas must be at least 0 and below 1")
+        trained_models = 0
+    else:
+        trained_models = len(args_by_role(args)) if args.topology == "dual" else 1
+    resolve.fill_in(args, trained_models, reference=args.kl_coef > 0)
+    one_model = generator_args(args).model == args.model
+    require(args.topology == "dual" or one_model, "--topology shared takes no --generator-model")
     require(
         args.seed_tasks or args.schedule.startswith("generator"), "this --schedule starts on --seed-tasks: set some"
     )
     require(args.eval_size, "--eval-size must be at least 1: tasks are drawn, so there is no whole set")
+    if args.rounds == 0 and args.warm_start_steps:
+        say("note: the warm start trains before step 0; to evaluate --model itself, add --warm-start-steps 0")
 
 
 # ---- The game and its rewards ----
@@ -177,7 +165,7 @@ class Swarm(Executor):
 def make_task(args: Args, graph: Graph, program: str) -> Task:
     """The question that a program poses. It is valid if it has one answer, which a perfect swarm can reach."""
     task = replay_program(args, graph, program, args.board_nodes)
-    if play_scripted(Swarm(args, task, seed=0)).final != task.answer:
+    if planner.play_scripted(Swarm(args, task, seed=0)).final != task.answer:
         raise Rejected("unsolvable within the limits")
     return task
 
@@ -263,7 +251,7 @@ def propose(args: Args, play: Play, prompts: dict[int, Task], samples: int, log:
             log["rejected"].append({"program": program, "reason": "duplicate within its batch"})
         else:
             pool.append(task)
-            log["accepted"].append(graph_records.accepted_row(task, rates[program]))
+            log["accepted"].append(records.accepted_row(task, rates[program]))
     return groups
 
 
@@ -283,7 +271,7 @@ def fill_pool(args: Args, play: Play, graph: Graph, log: dict[str, Any], folder:
         groups = propose(args, play, dict(enumerate(prompts, start=log["round"] * 10**9)), 1, log)
     newest_first = log["accepted"][::-1]
     best = sorted(newest_first, key=lambda row: abs(row["pass_rate"] - 0.5))[: args.generated_tasks]
-    graph_records.record_proposals(args, log, groups, len(best), folder)
+    records.record_proposals(log, groups, len(best), folder, scripted=args.dry_run)
     return [row["program"] for row in best] + log["seeds"]
 
 
@@ -292,30 +280,31 @@ def fill_pool(args: Args, play: Play, graph: Graph, log: dict[str, Any], folder:
 
 def load_policy(args: Args, trainable: bool = True) -> TokenLogprobs:
     """The model, sharded over all ranks by FSDP. Calling it gives the log-probs of the tokens that have a loss."""
-    model = load_pretrained(args)
+    model = models.load_pretrained(args)
     model.requires_grad_(trainable)
-    blocks = transformer_blocks(model)
+    blocks = models.transformer_blocks(model)
     if args.gradient_checkpointing:
         for block in blocks:
-            recompute_activations(block)
+            models.recompute_activations(block)
     if args.lora_rank and trainable:
-        model = add_lora(args, model)
+        model = models.add_lora(args, model, args.seed)
     policy = TokenLogprobs(model, args.logit_chunk_tokens).eval()  # with dropout, trainer and sampler would disagree
     compute_dtype = getattr(torch, args.dtype)
     for module in [*blocks, policy]:  # the model reaches the GPU one block at a time
         fully_shard(
-            cast_weights(module, frozen_dtype=compute_dtype),  # trained weights are fp32
+            models.cast_weights(module, frozen_dtype=compute_dtype),  # trained weights are fp32
             mesh=job.device_mesh(),
             mp_policy=MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32),
             offload_policy=CPUOffloadPolicy(pin_memory=job.ON_GPU) if args.cpu_offload else OffloadPolicy(),
             reshard_after_forward=True,  # the root too, or a no-grad forward leaves it unsharded and stale
         )
-    prove_forward(policy, exact=args.dtype == "float32")
+    forward_check.prove_forward(policy, exact=args.dtype == "float32")
     return policy
 
 
 def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
-    parameters = trainable_parameters(policy)
+    assert args.learning_rate is not None
+    parameters = models.trainable_parameters(policy)
     return torch.optim.AdamW(
         parameters, args.learning_rate, args.adam_betas, weight_decay=args.weight_decay, fused=True
     )
@@ -323,7 +312,7 @@ def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
 
 def vllm_settings(args: Args) -> dict[str, Any]:
     return {
-        "model": base_model(args.model),
+        "model": adapters.base_model(args.model),
         "dtype": args.engine_dtype,
         "max_model_len": args.max_model_len,
         "enable_prefix_caching": args.prefix_caching,
@@ -332,15 +321,15 @@ def vllm_settings(args: Args) -> dict[str, Any]:
         "generation_config": "vllm",  # ignore the model's own top-k, top-p and penalties
         "language_model_only": True,  # of a model that also takes images
         "seed": args.seed,
-        **device_settings(args),
+        **servers.device_settings(args),
     }
 
 
-class ColocatedVLLM(ColocatedEngine):
+class ColocatedVLLM(colocated.ColocatedEngine):
     """vLLM in this rank's process. It sleeps while the trainer works, which frees its GPU memory."""
 
     def __init__(self, args: Args, stop_ids: list[int]) -> None:
-        llm = import_vllm().LLM(
+        llm = colocated.import_vllm().LLM(
             **vllm_settings(args),
             distributed_executor_backend="external_launcher",  # one engine for each rank
             enable_sleep_mode=job.ON_GPU,
@@ -356,28 +345,31 @@ class ColocatedVLLM(ColocatedEngine):
         require(self.llm.reset_prefix_cache(), "vLLM kept prefixes that the old weights computed")
 
 
-Engine = ColocatedVLLM | ServerClient | TransformersSampler
+Engine = ColocatedVLLM | client.ServerClient | sampler.TransformersSampler
 
 
 def start_engine(args: Args, chat: Chat, policy: TokenLogprobs, folder: Path) -> Engine:
-    with deadline(args.sync_timeout, "starting the engine", "--sync-timeout"):
+    with lifetime.deadline(args.sync_timeout, "starting the engine", "--sync-timeout"):
         if args.rollout == "transformers":
-            return TransformersSampler(args.model, args.engine_dtype, chat.stop_ids)
+            return sampler.TransformersSampler(args.model, args.engine_dtype, chat.stop_ids, policy.tree_limit)
         if args.rollout == "colocate":
             return ColocatedVLLM(args, chat.stop_ids)
-        shapes = {name: weight.shape for name, weight in full_weights(policy, as_saved=True)}
-        client = ServerClient(shapes, args.engine_dtype, chat.stop_ids)
+        shapes = {name: weight.shape for name, weight in models.full_weights(policy, as_saved=True)}
+        engine = client.ServerClient(shapes, args.engine_dtype, chat.stop_ids)
         if job.RANK == 0:
-            urls = args.server_url or start_servers(vllm_settings(args), args.num_engines, args.server_port, folder)
-            client.connect(urls, bucket_bytes=args.sync_bucket_mb * 2**20)  # one NCCL group: this rank and all servers
-        return client
+            settings = vllm_settings(args)
+            urls = args.server_url or servers.start_servers(settings, args.num_engines, args.server_port, folder)
+            engine.connect(urls, bucket_bytes=args.sync_bucket_mb * 2**20)  # one NCCL group: this rank and all servers
+        return engine
 
 
-def sync_weights(args: Args, engine: Engine, policy: Reference, version: int) -> None:
+def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: int) -> None:
     """Give the engine the trainer's weights. `version` counts the steps that they have been trained for."""
-    weights = full_weights(policy, as_saved=args.rollout != "transformers")  # gathered lazily, one tensor at a time
-    with deadline(args.sync_timeout, "the weight sync", "--sync-timeout"):
-        if isinstance(engine, ServerClient):
+    weights = models.full_weights(
+        policy, as_saved=args.rollout != "transformers"
+    )  # gathered lazily, one tensor at a time
+    with lifetime.deadline(args.sync_timeout, "the weight sync", "--sync-timeout"):
+        if isinstance(engine, client.ServerClient):
             engine.pause()  # running requests stand still, and new ones wait
             engine.broadcast(weights)  # over NCCL, from rank 0 to every GPU of every server
             engine.reset_prefix_cache()  # the old weights computed it
@@ -401,19 +393,21 @@ def play_swarm(
             agent.messages.append({"role": "assistant", "content": ""})  # a reply that stays empty ends the agent
             room = min(args.max_response_tokens, args.max_model_len - len(prompt))
             if room <= 0:
-                episode.truncated = True
+                episode.truncate("--max-model-len")
                 continue
             seed = derive_seed(args.seed, episode.group, sample, swarm.number_of(agent), len(agent.messages))
             speakers.append(agent)
             requests.append(Request(prompt, room, temperature, seed, episode.group))
         completions = yield requests
         for agent, request, completion in zip(speakers, requests, completions, strict=True):
-            episode.add_call(request.prompt, completion, "", completion.version)
+            episode.add_call(request.prompt, completion, "")
             agent.tokens = request.prompt + completion.tokens
             if completion.finished:
                 agent.messages[-1]["content"] = chat.decode(completion.text_tokens)
+            elif request.max_tokens == args.max_response_tokens:
+                episode.truncate("--max-response-tokens")
             else:
-                episode.truncated = True
+                episode.truncate("--max-model-len")
     swarm.record(episode)
 
 
@@ -426,7 +420,7 @@ def rollout(
     for group in own_groups(list(tasks), args.rollout):
         for sample in range(samples):
             swarm = Swarm(args, tasks[group], derive_seed(0 if greedy else args.seed, group))
-            episode = Episode(group, tokens=[], messages=[])
+            episode = Episode(group)
             episodes.append(episode)
             plays.append(play_swarm(args, chat, swarm, episode, sample, temperature))
     return rollouts.play_all(args, engine, episodes, plays)
@@ -519,12 +513,14 @@ def kl_penalty(logprobs: torch.Tensor, reference_logprobs: torch.Tensor, estimat
     return (torch.expm1(-log_ratio) + log_ratio).clamp(-10, 10)
 
 
-def backward(args: Args, policy: TokenLogprobs, reference: Reference | None, rows: list[Row]) -> dict[str, float]:
+def backward(
+    args: Args, policy: TokenLogprobs, reference: models.Reference | None, rows: list[Row]
+) -> dict[str, float]:
     """Accumulate the gradient of the whole step's loss, over this rank's micro-batches."""
     sums: dict[str, float] = defaultdict(float)
     trained_tokens = sum(len(row.trained) for row in rows)  # those that have a loss
     # All ranks hold all rows; each packs its own share. A micro-batch is a tree in which each prefix stands once.
-    for tree, values in pack_lazily(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes):
+    for tree, values in packing.pack_lazily(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes):
         old_logprobs, weights = values["sampler_logprob"], values["weight"]  # [tokens], as are all tensors below
         if reference is not None:
             with torch.no_grad():
@@ -560,27 +556,27 @@ def optimizer_step(args: Args, policy: TokenLogprobs, optimizer: torch.optim.Opt
 def train(
     args: Args,
     policy: TokenLogprobs,
-    reference: Reference | None,
+    reference: models.Reference | None,
     optimizer: torch.optim.Optimizer,
     rows: list[Row],
 ) -> dict[str, float]:
     updates = []
     for _ in range(args.updates_per_batch):
-        metrics = backward(args, policy, reference, rows)
-        metrics["grad_norm"] = optimizer_step(args, policy, optimizer)
-        updates.append(metrics)
-    return update_metrics(updates)
+        losses = backward(args, policy, reference, rows)
+        grad_norm = optimizer_step(args, policy, optimizer)
+        updates.append(losses | {"grad_norm": grad_norm})
+    return metrics.update_metrics(updates)
 
 
 def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[str, float]:
-    metrics = batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
-    return metrics | graph_records.swarm_metrics(groups)
+    found = metrics.batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
+    return found | records.swarm_metrics(groups)
 
 
 def evaluate(play: Play, tasks: list[Task]) -> tuple[dict[str, float], list[Episode]]:
     by_group = dict(enumerate(tasks))
     episodes = [group[0] for group in grade_answers(by_group, play("greedy answerer", by_group, 1))]
-    return graph_records.answerer_metrics(tasks, episodes), episodes
+    return records.answerer_metrics(tasks, episodes), episodes
 
 
 # ---- Scripted play ----
@@ -589,10 +585,10 @@ def evaluate(play: Play, tasks: list[Task]) -> tuple[dict[str, float], list[Epis
 def scripted_swarms(args: Args, role: str, graph: Graph, count: int, *seed: object) -> list[Swarm]:
     """Up to `count` scripted episodes that end in a right answer or a valid task."""
     if role == "answerer":
-        return [play_scripted(Swarm(args, task, 0)) for task in random_tasks(args, [graph], count, *seed)]
+        return [planner.play_scripted(Swarm(args, task, 0)) for task in random_tasks(args, [graph], count, *seed)]
     swarms = []
     for number, prompt in enumerate(generator_prompts(graph, 8 * count, *seed)):
-        swarm = play_scripted(Swarm(generator_args(args), prompt, number))
+        swarm = planner.play_scripted(Swarm(generator_args(args), prompt, number))
         with contextlib.suppress(Rejected):
             make_task(args, graph, swarm.final or "")
             swarms.append(swarm)
@@ -601,16 +597,21 @@ def scripted_swarms(args: Args, role: str, graph: Graph, count: int, *seed: obje
 
 def warm_start(args: Args, chat: Chat, policy: TokenLogprobs, roles: list[str], graph: Graph) -> None:
     """Cross-entropy on scripted episodes of the roles that this model plays."""
-    optimizer = torch.optim.AdamW(trainable_parameters(policy), args.warm_start_learning_rate, fused=True)
+    optimizer = torch.optim.AdamW(models.trainable_parameters(policy), args.warm_start_learning_rate, fused=True)
     for step in range(1, args.warm_start_steps + 1):
         swarms = []
         for role in roles:
             swarms += scripted_swarms(args, role, graph, args.warm_start_batch_size, args.seed, step)
-        rows = [row for swarm in swarms for row in scripted_rows(chat, swarm) if len(row.tokens) <= args.max_model_len]
+        rows = [
+            row
+            for swarm in swarms
+            for row in planner.scripted_rows(chat, swarm)
+            if len(row.tokens) <= args.max_model_len
+        ]
         require(rows, "no scripted episode succeeds on this graph within these limits and --max-model-len")
         trained_tokens = sum(len(row.trained) for row in rows)
         losses = []
-        for tree, _ in pack_lazily(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes):
+        for tree, _ in packing.pack_lazily(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes):
             logprobs, _ = policy(tree)
             loss = -logprobs.sum() / trained_tokens
             (loss * job.WORLD_SIZE).backward()
@@ -623,19 +624,19 @@ def warm_start(args: Args, chat: Chat, policy: TokenLogprobs, roles: list[str], 
 def dry_run(args: Args, graph_of: Callable[[int], Graph], folder: Path) -> None:
     def play(player: str, tasks: dict[int, Task], samples: int) -> list[list[Episode]]:
         own = generator_args(args) if player == "generator" else args
-        swarms = {group: play_scripted(Swarm(own, task, group)) for group, task in tasks.items()}
-        return [[swarm.record(Episode(group, [], []))] for group, swarm in swarms.items()]
+        swarms = {group: planner.play_scripted(Swarm(own, task, group)) for group, task in tasks.items()}
+        return [[swarm.record(Episode(group))] for group, swarm in swarms.items()]
 
-    logger = Logger(folder, args, 0, args.rounds)
+    logger = Logger(folder, args, 0, args.rounds, __file__)
     for number in range(1, args.rounds + 1):
         graph = graph_of(number)
         log = new_round(args, graph, number)
         pool = fill_pool(args, play, graph, log, folder)
-        metrics, episodes = evaluate(play, [make_task(args, graph, program) for program in pool])
-        log["answered"].append(metrics["eval/accuracy"])
-        summarise_round(args, log, pool, {}, folder)
+        scores, episodes = evaluate(play, [make_task(args, graph, program) for program in pool])
+        log["answered"].append(scores["eval/accuracy"])
+        records.summarise_round(log, pool, {}, folder, scripted=True)
         transcripts = [episode.transcript("scripted") for episode in episodes[:8]]
-        logger.log(number, {"scripted/accuracy": metrics["eval/accuracy"]}, transcripts)
+        logger.log(number, {"scripted/accuracy": scores["eval/accuracy"]}, transcripts)
     logger.close()
     say(f"Every episode was scripted: no model was loaded or trained. The rounds are in {folder / 'rounds'}")
 
@@ -646,7 +647,7 @@ def dry_run(args: Args, graph_of: Callable[[int], Graph], folder: Path) -> None:
 class Players:
     """Each role's policy and optimizer. The roles take turns in one engine."""
 
-    def __init__(self, args: Args, roles: dict[str, Args], chat: Chat, run: runs.Run) -> None:
+    def __init__(self, args: Args, roles: dict[str, Args], chat: Chat, run: Run) -> None:
         self.args, self.roles, self.chat, self.run = args, roles, chat, run
         self.answerer = load_policy(args)
         self.policies = {"answerer": self.answerer}
@@ -655,18 +656,18 @@ class Players:
         self.optimizers = {role: make_optimizer(roles[role], self.policies[role]) for role in roles}
         # The model as its phase began: the KL's reference, and with one shared model also the frozen answerer.
         needs_reference = args.topology == "shared" or any(own.kl_coef for own in roles.values())
-        self.reference: Reference | None = None
+        self.reference: models.Reference | None = None
         if needs_reference:
-            self.reference = AdapterSnapshot(self.answerer) if args.lora_rank else load_policy(args)
+            self.reference = models.AdapterSnapshot(self.answerer) if args.lora_rank else load_policy(args)
         self.engine: Engine
-        self.in_engine: Reference | None = None  # whose weights it has; None forces a sync
+        self.in_engine: models.Reference | None = None  # whose weights it has; None forces a sync
         self.version = run.step  # steps trained
 
     @torch.no_grad()
     def begin_phase(self, role: str) -> None:
         self.in_engine = None
-        if isinstance(self.reference, AdapterSnapshot):
-            self.reference = AdapterSnapshot(self.policies[role])
+        if isinstance(self.reference, models.AdapterSnapshot):
+            self.reference = models.AdapterSnapshot(self.policies[role])
         elif self.reference:
             for copy, parameter in zip(self.reference.parameters(), self.policies[role].parameters(), strict=True):
                 copy.copy_(parameter)
@@ -677,7 +678,7 @@ class Players:
         The engine syncs when the player's weights change places, and otherwise by --sync-interval.
         """
         role = "generator" if player == "generator" else "answerer"
-        policy: Reference = self.policies[role]
+        policy: models.Reference = self.policies[role]
         if player == "frozen answerer" and self.args.topology == "shared" and self.reference:
             policy = self.reference
         sync_interval = self.args.sync_interval if player == role else 1
@@ -698,30 +699,44 @@ class Players:
         return train(own, self.policies[role], reference, self.optimizers[role], build_rows(own, groups))
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        return role_tensors(self.policies, self.optimizers, self.reference)
+        """For a checkpoint. Weights that the roles share are stored once."""
+        tensors = {}
+        if isinstance(self.reference, models.AdapterSnapshot):
+            tensors = {f"reference/{name}": copy for name, copy in self.reference.copies.items()}
+        elif self.reference:
+            tensors = {f"reference/{name}": weight.detach() for name, weight in self.reference.named_parameters()}
+        for role, policy in self.policies.items():
+            is_stored = role == "generator" and policy is self.answerer
+            for name, tensor in checkpoint.training_tensors(policy.model, self.optimizers[role]).items():
+                is_optimizer_state = ":" in name
+                if is_optimizer_state or not is_stored:
+                    tensors[f"{role}/{name}"] = tensor
+        return tensors
 
 
 def main(args: Args) -> None:
     resolve_args(args)
-    graph_of, eval_graphs = load_graphs(args)
+    graph_of, eval_graphs = load_graphs(args, args.seed)
     eval_tasks = random_tasks(args, eval_graphs, args.eval_size, "eval")
     require(eval_tasks, "the evaluation graph holds no valid task under these limits")
     say(f"Evaluating on {len(eval_tasks)} held-out tasks (--eval-size {args.eval_size})")
     if args.inspect:
         for role in ("generator", "answerer"):
-            graph_records.show_scripted(scripted_swarms(args, role, graph_of(1), 1))
+            records.show_scripted(scripted_swarms(args, role, graph_of(1), 1))
         return
+    job.join_ranks(args.longest_wait)
     if args.dry_run:
-        dry_run(args, graph_of, open_folder(args))
+        dry_run(args, graph_of, claim_folder(args.output_dir, resume=False))
         return
 
     roles = args_by_role(args)
     chat = load_chat(args)
     alike = chat.is_like(load_chat(generator_args(args)))
     require(alike, "--generator-model needs the architecture and tokenizer of --model: they share an engine")
-    plan = make_plan(args)
-    fingerprints = {"the graphs' fingerprint": derive_seed([graph.edges for graph in (graph_of(1), *eval_graphs)])}
-    run = runs.Run(args, fingerprints, fixed=FIXED_FLAGS, max_steps=len(plan))
+    plan = make_plan(args.rounds, args.schedule, {role: own.steps_per_phase for role, own in roles.items()})
+    edges = [graph.edges for graph in (graph_of(1), *eval_graphs)]
+    run = Run(args, __file__, (edges,), max_steps=len(plan), fixed=FIXED_FLAGS)
+    run.logger.console.append("eval/blind_walker")
     state = run.state
 
     players = Players(args, roles, chat, run)
@@ -734,6 +749,7 @@ def main(args: Args) -> None:
         for role, policy in players.policies.items():
             warm_start(args, chat, policy, [role], graph_of(0))
     players.engine = start_engine(args, chat, players.answerer, run.folder)
+    alarms = health.Alarms(args, run)
     if not run.resumed:
         state |= {"log": {"round": 0}, "pool": None}  # a pool is the number of its round, and programs
         if run.evaluates:
@@ -751,7 +767,7 @@ def main(args: Args) -> None:
             players.begin_phase(now.role)
         if now.fills_pool:
             state["pool"] = [now.round, fill_pool(args, players.play, graph, log, run.folder)]
-            run.record(graph_records.round_metrics(log))
+            run.record(records.round_metrics(log))
         elif state["pool"] is None:
             state["pool"] = [now.round, log["seeds"]]
         pool_round, pool = state["pool"]
@@ -759,7 +775,7 @@ def main(args: Args) -> None:
         if now.role == "generator":
             prompts = generator_prompts(graph, own.tasks_per_step, "step", args.seed, run.step)
             groups = propose(args, players.play, run.advance(dict(enumerate(prompts, run.cursor))), own.group_size, log)
-            run.record(task_metrics(groups))
+            run.record(records.task_metrics(groups))
         else:
             programs = run.take(pool, args.tasks_per_step)
             tasks = {group: make_task(args, graph_of(pool_round), program) for group, program in programs.items()}
@@ -777,9 +793,10 @@ def main(args: Args) -> None:
             scores, episodes = evaluate(players.play, eval_tasks)
             run.record_evaluation(scores, episodes)
         if now.ends_round:
-            summarise_round(args, log, pool, scores, run.folder)
+            records.summarise_round(log, pool, scores, run.folder, scripted=False)
         run.log()
-        check_health(args, run.metrics, state["strikes"])
+        alarms.warn_if_stuck()
+        alarms.stop_if_broken()
         if run.saves:
             state["role"] = now.role
             run.save(players.tensors())
@@ -787,10 +804,11 @@ def main(args: Args) -> None:
 
     run.finish()
     if plan or args.warm_start_steps:
-        export(players.answerer.model, chat, run.folder / "final")
+        export.write_model(players.answerer.model, chat.tokenizer, chat.stop_ids, run.folder / "final")
         if "generator" in roles and args.topology == "dual":
-            export(players.policies["generator"].model, chat, run.folder / "final_generator")
+            generator = players.policies["generator"]
+            export.write_model(generator.model, chat.tokenizer, chat.stop_ids, run.folder / "final_generator")
 
 
 if __name__ == "__main__":
-    run_program(lambda: main(parse_args(Args)))
+    lifetime.run_program(lambda: main(parse_args(Args)))

@@ -10,55 +10,43 @@ step, so neither packing nor the number of ranks changes it; the data is shuffle
 on any number of ranks; and there is no tensor, context, pipeline or expert parallelism.
 """
 
+import contextlib
+import fnmatch
 import importlib.util
 import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
+import fsspec
+import huggingface_hub
 import numpy as np
 import torch
+import transformers
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from runtime.chat import masking, token_cache
+from runtime.chat.template import Chat, load_chat
+from runtime.model import export, forward_check, hardware, models, packing
+from runtime.model.logprobs import TokenLogprobs
 from tasks.bookings import generate_conversations
-from utils import job, uploads
-from utils.chat import Chat, load_chat
-from utils.checkpoint import training_tensors
-from utils.config import parse_args
-from utils.console import say
-from utils.errors import require
-from utils.export import export
-from utils.flags import DataFlags, Decay, ModelFlags, ScheduleFlags, Share
-from utils.forward_check import prove_forward
-from utils.health import check_gradient
-from utils.lifetime import run_program
-from utils.logprobs import TokenLogprobs
-from utils.masking import agree_on_thinking
-from utils.models import (
-    add_lora,
-    cast_weights,
-    freeze_matching,
-    load_pretrained,
-    new_model,
-    trainable_parameters,
-    transformer_blocks,
-    use_fp8,
-)
-from utils.packing import Row, pack
-from utils.resolve import resolve_flags
-from utils.run import Run
-from utils.schedule import follow_schedule
+from utils import checkpoint, health, job, lifetime
+from utils.config import parse_args, read_preset
+from utils.data import numbered
+from utils.episodes import Row
+from utils.errors import RunError, require
+from utils.flags import Beta, DataFlags, Decay, Share, TrainFlags
+from utils.job import say
+from utils.run import Run, follow_schedule
 from utils.seeds import derive_seed, seed_everything
-from utils.splits import eval_subset, held_out_rows, unseen_examples
-from utils.timing import gpu_name, profiler, throughput
-from utils.token_cache import load_examples, marked, tokenised, with_replies
 
 
 @dataclass
-class Args(ScheduleFlags, ModelFlags, DataFlags):
+class Args(DataFlags, TrainFlags):
     """Supervised fine-tuning. With no flags, a small model learns built-in conversations."""
 
     conversation_column: str | None = None  # column with the messages or the text (default: found by its name)
@@ -67,8 +55,8 @@ class Args(ScheduleFlags, ModelFlags, DataFlags):
     eval_share: Share = 0.1  # share of the rows to hold out, where there is no evaluation set
 
     batch_size: PositiveInt = 8  # sequences in a step, over all ranks
-    learning_rate: NonNegativeFloat = 5e-5  # AdamW's peak rate; about 1e-5 suits models of billions
-    adam_betas: tuple[float, float] = (0.9, 0.999)  # AdamW's decay rates
+    learning_rate: NonNegativeFloat | None = None  # AdamW's peak rate (default: 1e-5, or 1e-4 with LoRA)
+    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)  # AdamW's decay rates
     adam_epsilon: PositiveFloat = 1e-8  # added to AdamW's denominator
     weight_decay: NonNegativeFloat = 0.01  # AdamW's weight decay
     max_grad_norm: NonNegativeFloat = 1.0  # the gradient's norm is clipped to this; 0 only measures it
@@ -91,6 +79,7 @@ class Args(ScheduleFlags, ModelFlags, DataFlags):
 
     # The other flags are in utils/flags.py. These have defaults of their own here.
 
+    demo = "configs/sft_fsdp/demo.yaml"  # taken by a run that is given no task, data or preset
     output_dir: str = "runs/sft_fsdp"
     warmup_steps: NonNegativeInt = 2
     decay: Decay = "cosine"
@@ -98,17 +87,22 @@ class Args(ScheduleFlags, ModelFlags, DataFlags):
 
 def resolve_args(args: Args) -> None:
     """Fill in each `auto` and refuse flags that cannot work together."""
-    resolve_flags(args, default_steps=20)
+    if args.learning_rate is None:
+        args.learning_rate = 1e-4 if args.lora_rank else 1e-5
     shard_size = args.shard_size or job.WORLD_SIZE // args.replicate_size
     layout = f"--replicate-size times --shard-size must equal the number of ranks, {job.WORLD_SIZE}"
     require(args.inspect or args.replicate_size * shard_size == job.WORLD_SIZE, layout)
-    require(all(0 <= beta < 1 for beta in args.adam_betas), "--adam-betas must be at least 0 and below 1")
+    card = hardware.find_card()
+    config = None if args.model_config else hardware.model_config(args.model, args.model_revision)
+    hardware.resolve_model(args, config, card)
+    if card and config and not args.inspect:
+        hardware.check_trainer_fits(hardware.footprint(args, config, shard_size), card)
     require(not (args.model_config and args.lora_rank), "--lora-rank needs pretrained weights, not --model-config")
     if args.fp8 != "off":
         require(importlib.util.find_spec("torchao"), "--fp8 needs torchao: pip install torchao")
         require(not args.lora_rank, "--fp8 and --lora-rank cannot be combined")
     if args.upload_url:
-        uploads.check_url(args.upload_url)
+        check_upload_url(args.upload_url)
 
 
 # ---- Data and labels ----
@@ -128,25 +122,47 @@ def label_mask(length: int, replies: list[range]) -> np.ndarray:
 
 def as_rows(examples: Any, indices: Iterable[int]) -> list[Row]:
     rows = []
-    for tokens, replies in with_replies(examples, indices):
+    for tokens, replies in token_cache.with_replies(examples, indices):
         trained_positions = np.flatnonzero(label_mask(len(tokens), replies))
         rows.append(Row(tokens, trained_positions.tolist(), values={}))
     return rows
+
+
+def held_out_rows(examples: Any, share: float, eval_size: int) -> np.ndarray:
+    """Indices of tokenised examples. Whole source rows are taken, so that no conversation is on both sides."""
+    source_rows = examples.data["row"].to_numpy()  # [examples]
+    available = int(source_rows[-1]) + 1
+    count = min(math.ceil(share * available), eval_size or available)
+    say(f"Evaluating on {count} of {available} rows (--eval-size, --eval-share)")
+    chosen = np.random.default_rng(0).permutation(available)[:count]  # the same whatever the run's seed
+    return np.flatnonzero(np.isin(source_rows, chosen))
+
+
+def unseen_examples(examples: Any, eval_examples: Any, held_out: np.ndarray) -> np.ndarray:
+    """Indices of the examples whose source row is no repeat of a held-out one."""
+    keys, eval_keys = examples.data["key"].to_numpy(), eval_examples.data["key"].to_numpy()
+    if eval_examples is not examples and np.isin(keys, eval_keys).all():
+        say("warning: all training rows are also in the evaluation set, so nothing is held out")
+        return np.arange(len(examples))
+    unseen = np.flatnonzero(~np.isin(keys, eval_keys[held_out]))
+    repeats = len(examples) - len(unseen) - (len(held_out) if eval_examples is examples else 0)
+    if repeats:
+        say(f"{repeats} sequences repeat held-out ones, and were removed from training")
+    return unseen
 
 
 def load_data(args: Args, chat: Chat) -> tuple[Any, np.ndarray, list[Row], str]:
     """The tokenised training set, the examples of it to train on, the evaluation rows, and the data's digest."""
     options = (args.max_model_len, args.conversation_column, args.system_prompt)
     if args.dataset:
-        source = (args.dataset, args.dataset_split, args.dataset_subset, args.dataset_revision)
-        examples, digest = load_examples(chat, *source, *options)
+        examples, digest = token_cache.load_examples(chat, args.training_source(args.dataset), *options)
     else:
-        rows = [(f"row {number}", row) for number, row in enumerate(generate_conversations(1000), 1)]
+        rows = list(numbered(generate_conversations(1000)))
         digest = str(derive_seed(rows))
-        examples = tokenised(chat, rows, "built-in conversations", digest, *options)
+        examples = token_cache.tokenised(chat, rows, "built-in conversations", digest, *options)
 
     if args.eval_dataset:
-        eval_examples, _ = load_examples(chat, args.eval_dataset, args.eval_split, eval_subset(args), None, *options)
+        eval_examples, _ = token_cache.load_examples(chat, args.evaluation_source(args.eval_dataset), *options)
         held_out = held_out_rows(eval_examples, 1.0, args.eval_size)
     else:
         eval_examples = examples
@@ -162,25 +178,64 @@ def load_data(args: Args, chat: Chat) -> tuple[Any, np.ndarray, list[Row], str]:
 # ---- The policy ----
 
 
+def new_model(config_file: str, tokenizer_size: int, attention: str) -> Any:
+    """With random weights."""
+    settings = {"vocab_size": tokenizer_size} | read_preset(config_file)
+    require("model_type" in settings, f"{config_file} names no model_type")
+    require(settings["vocab_size"] >= tokenizer_size, f"{config_file}: vocab_size is below the tokenizer's")
+    try:
+        config = transformers.AutoConfig.for_model(**settings)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention)
+    except (OSError, ValueError) as error:
+        raise RunError(f"{config_file} did not load: {error}") from error
+
+
 def load_model(args: Args, chat: Chat) -> Any:
     seed_everything(args.seed)  # every rank must shard the same new weights
     if args.model_config:
         return new_model(args.model_config, len(chat.tokenizer), args.attention)
-    return load_pretrained(args, args.model_revision)
+    return models.load_pretrained(args, args.model_revision)
+
+
+def freeze_matching(model: Any, pattern: str) -> None:
+    """The pattern is a shell's, for the name of a parameter or of a module."""
+    matches = [
+        parameter
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern + ".*")
+    ]
+    require(matches, f"--freeze {pattern} matches no parameter; names look like {list(model.state_dict())[1]}")
+    for parameter in matches:
+        parameter.requires_grad_(False)
+
+
+def use_fp8(blocks: list[torch.nn.Module], recipe: str) -> None:
+    from torchao import float8
+
+    def fits_the_kernels(layer: Any, name: str) -> bool:
+        return layer.in_features % 16 == 0 and layer.out_features % 16 == 0
+
+    config = replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=not job.ON_GPU, pad_inner_dim=True)
+    for block in blocks:
+        float8.convert_to_float8_training(block, config=config, module_filter_fn=fits_the_kernels)
+    converted = sum(type(layer).__name__ == "Float8Linear" for block in blocks for layer in block.modules())
+    say(f"fp8: {converted} layers" if job.ON_GPU else f"fp8: {converted} layers, emulated")
 
 
 def choose_trained_weights(args: Args, model: Any) -> Any:
-    adapted = add_lora(args, model, args.lora_dropout) if args.lora_rank else model
+    adapted = model
+    if args.lora_rank:
+        adapted = models.add_lora(args, model, args.seed, args.lora_dropout, args.model_revision)
     for pattern in args.freeze:
         freeze_matching(model, pattern)  # `model` holds the adapters too, under shorter names
-    require(trainable_parameters(model), "--freeze leaves nothing to train")
+    require(models.trainable_parameters(model), "--freeze leaves nothing to train")
     return adapted
 
 
 def load_policy(args: Args, chat: Chat) -> TokenLogprobs:
     """The model, sharded over the ranks by FSDP. Calling it gives the log-probs of the tokens that have a loss."""
     model = load_model(args, chat)
-    blocks = transformer_blocks(model)
+    blocks = models.transformer_blocks(model)
     if args.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     policy = TokenLogprobs(choose_trained_weights(args, model), args.logit_chunk_tokens).train()
@@ -199,19 +254,20 @@ def load_policy(args: Args, chat: Chat) -> TokenLogprobs:
     frozen_dtype = compute_dtype if args.lora_rank else torch.float32  # without LoRA, frozen weights are exported too
     for module in [*blocks, policy]:  # the model reaches the GPU one block at a time
         fully_shard(
-            cast_weights(module, frozen_dtype),  # trained weights are fp32
+            models.cast_weights(module, frozen_dtype),  # trained weights are fp32
             mesh=job.device_mesh(args.replicate_size),
             mp_policy=MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32),
             offload_policy=CPUOffloadPolicy(pin_memory=job.ON_GPU) if args.cpu_offload else OffloadPolicy(),
             reshard_after_forward=module not in kept_gathered,
         )
-    prove_forward(policy, exact=args.dtype == "float32" and args.fp8 == "off")
+    forward_check.prove_forward(policy, exact=args.dtype == "float32" and args.fp8 == "off")
     return policy
 
 
 def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
+    assert args.learning_rate is not None
     settings = (args.learning_rate, args.adam_betas, args.adam_epsilon, args.weight_decay)
-    return torch.optim.AdamW(trainable_parameters(policy), *settings, fused=True)
+    return torch.optim.AdamW(models.trainable_parameters(policy), *settings, fused=True)
 
 
 # ---- Loss ----
@@ -222,7 +278,7 @@ def backward(args: Args, policy: Any, rows: list[Row]) -> dict[str, float]:
     sums: dict[str, float] = defaultdict(float)
     trained_tokens = sum(len(row.trained) for row in rows)  # every rank holds all rows, so this spans the ranks
     # All ranks hold all rows; each packs its own share. A micro-batch is a tree in which each prefix stands once.
-    micro_batches = pack(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes)
+    micro_batches = packing.pack(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes)
     for number, (tree, _) in enumerate(micro_batches, start=1):
         if args.replicate_size > 1:
             policy.set_requires_all_reduce(number == len(micro_batches))  # replicas exchange gradients once a step
@@ -249,7 +305,7 @@ def optimizer_step(args: Args, policy: TokenLogprobs, optimizer: torch.optim.Opt
 def evaluate(args: Args, policy: TokenLogprobs, rows: list[Row]) -> dict[str, float]:
     policy.eval()
     losses = []
-    for tree, _ in pack(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes):
+    for tree, _ in packing.pack(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes):
         logprobs, _ = policy(tree)
         losses.append(-logprobs.sum().item())
     for module in policy.modules():
@@ -259,33 +315,104 @@ def evaluate(args: Args, policy: TokenLogprobs, rows: list[Row]) -> dict[str, fl
     return {"eval/loss": sum(job.gather(losses)) / sum(len(row.trained) for row in rows), "eval/n": len(rows)}
 
 
+# ---- Speed ----
+
+PEAK_FLOPS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}  # dense bf16, by a part of the GPU's name
+
+
+def throughput(model: Any, metrics: dict[str, float], gpu: str) -> dict[str, float]:
+    """Tokens a second, and on known GPUs the share of their peak that full tuning's FLOPs amount to."""
+    speed = {"tokens/per_second": metrics["tokens/forward"] / metrics["time/step"]}
+    peak = next((flops for name, flops in PEAK_FLOPS.items() if name in gpu), None)
+    if peak is None:
+        return speed
+    config = model.config.get_text_config()
+    matrices = sum(weight.numel() for weight in model.get_decoder().parameters() if weight.ndim == 2)
+    body = matrices - model.get_input_embeddings().weight.numel()
+    head = model.get_output_embeddings().weight.numel()
+    attention_width = config.num_attention_heads * hardware.head_size(config)
+    flops = 6 * (body * metrics["tokens/forward"] + head * metrics["tokens/trained"])
+    flops += 24 * config.num_hidden_layers * attention_width * metrics["tokens/attended"]  # 12 x length^2 a sequence
+    return speed | {"mfu": flops / metrics["time/step"] / (peak * job.WORLD_SIZE)}
+
+
+def profiler(args: Args, folder: Path, step: int) -> contextlib.AbstractContextManager[Any]:
+    """Traces the step if it is one of `--profile-steps`."""
+    first, last = args.profile_steps or (0, 0)
+    if not first <= step <= last:
+        return contextlib.nullcontext()
+    path = str(folder / f"trace_step_{step}_rank_{job.RANK}.json.gz")
+    return torch.profiler.profile(record_shapes=True, on_trace_ready=lambda trace: trace.export_chrome_trace(path))
+
+
+# ---- Uploads. The local files stay, so one that fails loses nothing, and only warns. ----
+
+
+def check_upload_url(url: str) -> None:
+    try:
+        fsspec.get_filesystem_class(fsspec.utils.get_protocol(url))
+    except (ImportError, ValueError) as error:
+        raise RunError(f"--upload-url {url}: {error}") from error
+
+
+def upload_checkpoint(folder: Path, url: str) -> None:
+    try:
+        filesystem, root = fsspec.url_to_fs(url)
+        target = f"{root.rstrip('/')}/{folder.name}"
+        filesystem.makedirs(target, exist_ok=True)
+        # state.json goes last: a copy without it does not count as a checkpoint.
+        others = [file for file in folder.iterdir() if file.name != "state.json"]
+        for file in [*others, *folder.glob("state.json")]:
+            filesystem.put_file(str(file), f"{target}/{file.name}")
+    except Exception as error:  # each back end has errors of its own
+        say(f"warning: {folder} was not uploaded, and the run goes on: {error}")
+
+
+def push_to_hub(model: Path, repo: str) -> None:
+    try:
+        repo = huggingface_hub.create_repo(repo, private=True, exist_ok=True).repo_id
+        huggingface_hub.upload_folder(repo_id=repo, folder_path=model)
+        say(f"Pushed to {repo} on the Hub")
+    except Exception as error:
+        say(f"warning: {model} was not pushed; try `hf upload {repo} {model}`: {error}")
+
+
 # ---- The loop ----
 
 
 def main(args: Args) -> None:
     resolve_args(args)
-    chat = load_chat(args)
+    chat = load_chat(args, args.model_revision)
+    chat.keeps_special_tokens = args.keep_special_tokens
+    if args.model_config:  # the new model embeds all of the tokenizer's tokens
+        chat.embedded = len(chat.tokenizer)
     examples, train_indices, eval_rows, digest = load_data(args, chat)
-    agree_on_thinking(chat, as_rows(examples, train_indices[:200]))
+    masking.agree_on_thinking(chat, as_rows(examples, train_indices[:200]))
     if args.inspect:
         say("\nTrained tokens stand between « and ».")
         for row in as_rows(examples, range(min(3, len(examples)))):
-            say("\n" + marked(chat, row))
+            say("\n" + masking.marked(chat, row))
         return
 
     if args.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    fingerprints = {"the data's fingerprint": derive_seed(digest, train_indices.tobytes())}
-    state: dict[str, Any] = {"strikes": 0, "best_step": None, "best_loss": None}
-    run = Run(args, fingerprints, len(train_indices), args.batch_size, fixed=["model_revision", "freeze"], state=state)
+    job.join_ranks(timeout=3600)
+    data = (digest, train_indices.tobytes())
+    max_sequences = args.max_items(len(train_indices))
+    run = Run(
+        args, __file__, data, args.batch_size, args.total_steps, max_sequences, fixed=["model_revision", "freeze"]
+    )
+    if not run.resumed:
+        run.state |= {"strikes": 0, "best_step": None, "best_loss": None}
     run.state["chat_template_kwargs"] = chat.template_kwargs  # for `cleanrft export`
     run.checkpoints.background = args.async_save
-    run.checkpoints.upload_url = args.upload_url
+    if url := args.upload_url:
+        run.checkpoints.after_save = lambda folder: upload_checkpoint(folder, url)
     policy = load_policy(args, chat)
     optimizer = make_optimizer(args, policy)
     if run.resumed:
-        run.restore(training_tensors(policy.model, optimizer))
+        run.restore(checkpoint.training_tensors(policy.model, optimizer))
     else:
         if run.evaluates and eval_rows:
             run.record(evaluate(args, policy, eval_rows))
@@ -300,8 +427,8 @@ def main(args: Args) -> None:
         run.stop_clock()
         run.record({"grad_norm": grad_norm, "updates/skipped": int(not math.isfinite(grad_norm))})
         run.record({"epoch": run.cursor / len(train_indices)})
-        run.record(throughput(policy.model, run.metrics, gpu_name()))
-        run.samples.append({"split": "train", "text": marked(chat, rows[0])})
+        run.record(throughput(policy.model, run.metrics, gpu=torch.cuda.get_device_name() if job.ON_GPU else ""))
+        run.samples.append({"split": "train", "text": masking.marked(chat, rows[0])})
 
         is_best = False
         if run.evaluates and eval_rows:
@@ -311,16 +438,17 @@ def main(args: Args) -> None:
         if is_best:
             run.state |= {"best_step": run.step, "best_loss": run.metrics["eval/loss"]}
         run.log()
-        run.state["strikes"] = check_gradient(args, run.metrics, run.state["strikes"])  # bad steps in a row
+        run.state["strikes"] = health.check_gradient(run.metrics, run.state["strikes"], args.patience)
         if run.saves or (is_best and args.save_interval):
-            run.save(training_tensors(policy.model, optimizer), best=run.state["best_step"])
+            run.save(checkpoint.training_tensors(policy.model, optimizer), best=run.state["best_step"])
 
     run.finish()
     if run.step > 0:
-        export(policy.model, chat, run.folder / "final")  # the last step; checkpoints/best links to the best
+        final = run.folder / "final"  # the last step; checkpoints/best links to the best
+        export.write_model(policy.model, chat.tokenizer, chat.stop_ids, final)
         if args.hub_repo and job.RANK == 0:
-            uploads.to_hub(run.folder / "final", args.hub_repo)
+            push_to_hub(final, args.hub_repo)
 
 
 if __name__ == "__main__":
-    run_program(lambda: main(parse_args(Args)))
+    lifetime.run_program(lambda: main(parse_args(Args)))

@@ -20,12 +20,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import mix_chord as chord
 from benchmarks.record import DATA, provenance, report
+from runtime.chat.template import Chat
+from runtime.engine.sampler import TransformersSampler
 from utils import job
-from utils.chat import Chat
-from utils.console import say
 from utils.data import read_rows
+from utils.job import say
 from utils.lifetime import run_program
-from utils.sampler import TransformersSampler
 
 CATEGORIES = ("simple_python", "multiple", "parallel", "irrelevance")
 TYPES = {

@@ -27,10 +27,10 @@ import email_agent as agent
 from benchmarks import testbed
 from benchmarks.experiment import Experiment, Options, last_of, values
 from cleanrft.runs import Curve
-from tasks.mail_files import Mail
-from tasks.mailbox import open_mailbox
+from runtime.chat.conversations import tools_as_text
+from tasks.mail.files import Mail
+from tasks.mail.mailbox import open_mailbox
 from utils.chat import Message
-from utils.conversations import tools_as_text
 from utils.data import usable_rows
 from utils.lifetime import run_program
 

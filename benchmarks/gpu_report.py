@@ -26,11 +26,12 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))  # for its t
 
 import grpo_multistep as grpo
 from benchmarks.record import ROOT, peak_memory_gb, provenance
-from utils import hardware, job
+from runtime.model import hardware
+from utils import job
+from utils.episodes import make_row
 from utils.errors import require
 from utils.lifetime import run_program
-from utils.packing import make_row
-from utils.timing import Stopwatch, gpu_name, throughput
+from utils.run import Stopwatch, gpu_name, throughput
 
 QWEN = {"vocab_size": 151936, "num_key_value_heads": 2, "max_position_embeddings": 8192, "initializer_range": 0.02}
 SHAPES = {  # of Qwen2.5: hidden size, MLP size, layers and heads; and the tokens of a pass
@@ -49,7 +50,16 @@ class Args:
 
 def run_checks(args: Args, folder: Path) -> list[tuple[str, str]]:
     results = folder / "checks.xml"
-    command = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py", "-k", args.select, f"--junitxml={results}"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "tests/runtime/model/test_gpu.py",
+        "-k",
+        args.select,
+        f"--junitxml={results}",
+    ]
     subprocess.run(command, cwd=ROOT, env=os.environ | ({"REHEARSE_ON_CPU": "1"} if args.rehearse else {}))
     if not results.exists():
         return [("pytest", "FAILED: it did not start")]

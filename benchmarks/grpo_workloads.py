@@ -19,11 +19,12 @@ from unittest import mock
 import grpo_multistep as grpo
 from benchmarks.record import Workload, forward_flops, time_trl, trl_settings
 from cleanrft.runs import read_metrics
+from runtime.chat.template import Chat
 from utils import job
-from utils.chat import Chat, Message
-from utils.cpu import tidy_heap
+from utils.chat import Message
 from utils.data import read_rows
 from utils.episodes import Completion, Request, shuffled_index
+from utils.job import tidy_heap
 
 GROUP = 8
 NEW_TOKENS = {"short": 64, "tools": 32, "turns": 28}
@@ -126,7 +127,7 @@ def vllm_for_trl_on_cpu(recipe: grpo.Args, patches: contextlib.ExitStack) -> Non
 
     def sync_weights(self: Any) -> None:
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self._iter_named_params()})
-        self.llm.apply_model(importlib.import_module("utils.vllm_cpu").repack_tied_head)
+        self.llm.apply_model(importlib.import_module("runtime.engine.vllm_cpu").repack_tied_head)
         self.llm.reset_prefix_cache()
         tidy_heap()
 

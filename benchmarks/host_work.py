@@ -16,10 +16,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import mix_chord as chord
 from benchmarks.record import measure_in_child, peak_memory_gb, provenance, report
+from runtime.model.packing import pack_lazily
 from utils.episodes import Completion, Episode, gather_groups
 from utils.lifetime import run_program
-from utils.packing import pack_lazily
-from utils.timing import Stopwatch
+from utils.run import Stopwatch
 
 PROMPT_TOKENS, REPLY_TOKENS, GROUP, VOCABULARY = 1000, 23_000, 8, 128_000
 

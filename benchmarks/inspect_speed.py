@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmarks.record import ROOT, provenance, release_tree, report
 from utils.errors import require
 from utils.lifetime import run_program
-from utils.timing import Stopwatch
+from utils.run import Stopwatch
 
 
 def measure(tree: Path, count: int) -> dict[str, float]:

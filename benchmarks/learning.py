@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmarks.record import ROOT, launch, provenance, report
 from cleanrft.runs import read_metrics
 from utils.lifetime import run_program
-from utils.timing import Stopwatch
+from utils.run import Stopwatch
 
 CURVES = ("reward/accuracy", "loss", "sampler/logprob_gap", "sampler/lag", "time/step")
 

@@ -15,9 +15,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import grpo_multistep as grpo
 from benchmarks.record import measure_in_child, peak_memory_gb, provenance, report
-from utils import hardware, job
+from runtime.model import hardware
+from utils import job
+from utils.episodes import make_row
 from utils.lifetime import run_program
-from utils.packing import make_row
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CASES = {"fp32 and a second copy": "--two-copies", "bf16, shared with the reference": "--shared"}

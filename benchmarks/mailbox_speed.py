@@ -20,10 +20,10 @@ import tyro
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.record import peak_memory_gb, provenance, report
-from tasks.mailbox import open_mailbox
+from tasks.mail.mailbox import open_mailbox
 from utils.errors import require
 from utils.lifetime import run_program
-from utils.timing import Stopwatch
+from utils.run import Stopwatch
 
 
 def write_mbox(path: Path, mails: int) -> list[tuple[str, list[str]]]:

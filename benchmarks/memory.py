@@ -24,8 +24,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import grpo_multistep as grpo
 from benchmarks.record import measure_in_child, peak_memory_gb, provenance, report
 from utils import job
+from utils.episodes import Row
 from utils.lifetime import run_program
-from utils.packing import Row
 
 VOCABULARY = {"small vocabulary": 256, "chain": 49152, "tree": 49152}
 

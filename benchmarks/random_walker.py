@@ -13,8 +13,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import grpo_multistep as grpo
 from benchmarks.record import ROOT, provenance, report
+from runtime.chat.template import Chat
 from tasks import frozen_lake
-from utils.chat import Chat
 from utils.config import parse_args
 from utils.lifetime import run_program
 

@@ -22,8 +22,8 @@ import torch
 from benchmarks.tables import RESULTS, ROOT, rebuild
 from utils import job
 from utils.errors import require
-from utils.provenance import hardware
-from utils.timing import Stopwatch
+from utils.logger import hardware
+from utils.run import Stopwatch
 
 DATA = ROOT.parent / "shared" / "data"
 

@@ -29,8 +29,8 @@ from benchmarks import testbed
 from benchmarks.experiment import Experiment, Options, mean_of, values
 from benchmarks.record import ROOT
 from cleanrft.runs import Curve
-from tasks.graph import Graph, generate_rich_graph
-from tasks.swarm_planner import play_scripted
+from tasks.graph.planner import play_scripted
+from tasks.graph.world import Graph, generate_rich_graph
 from utils.chat import Message
 from utils.config import parse_args
 from utils.lifetime import run_program

@@ -13,7 +13,7 @@ from unittest import mock
 import sft_fsdp as sft
 from benchmarks.record import Workload, forward_flops, time_trl, trl_settings
 from cleanrft.runs import read_metrics
-from utils.chat import Chat
+from runtime.chat.template import Chat
 from utils.episodes import shuffled_index
 
 BATCH = 8

@@ -15,11 +15,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import grpo_multistep as grpo
 from benchmarks.record import provenance, report
-from utils.chat import Chat
+from runtime.chat.template import Chat
+from tasks.contract.task_file import FileTask
 from utils.errors import require
 from utils.lifetime import run_program
-from utils.task_files import FileTask
-from utils.timing import Stopwatch
+from utils.run import Stopwatch
 
 
 class Environment:

@@ -23,7 +23,7 @@ from benchmarks.grpo_workloads import run_cleanrft
 from benchmarks.record import Workload, provenance, report
 from utils import job
 from utils.lifetime import run_program
-from utils.timing import Stopwatch
+from utils.run import Stopwatch
 
 KINDS = {  # the first pattern that an operator's name holds decides
     "attention": "attention|attn",

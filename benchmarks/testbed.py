@@ -26,10 +26,10 @@ import transformers
 
 from benchmarks.record import ROOT
 from cleanrft.runs import Curve, read_metrics
-from utils import cpu
+from utils import job as cpu
 from utils.chat import Message
 from utils.config import parse_args
-from utils.cpu import cpu_cores
+from utils.job import cpu_cores
 
 RUNS = ROOT / "runs" / "benchmarks"
 FINISHED = "finished.json"

@@ -52,8 +52,8 @@ def run(launcher_flags: list[str], recipe: str, flags: list[str]) -> None:
 def use_tool(name: str, words: list[str]) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     sys.path.insert(0, str(TREE))  # the tools share utils/ with the recipes
-    from utils.console import printable
     from utils.errors import RunError
+    from utils.job import printable
 
     try:
         importlib.import_module(f"cleanrft.{name}").main(words)

@@ -13,9 +13,9 @@ from typing import Any
 from cleanrft import from_cosmos, from_selfplay, from_trinity
 from cleanrft.translation import Translation
 from utils.config import as_yaml, preset_text, read_preset, settings
-from utils.console import printable
 from utils.errors import RunError, require
 from utils.files import suffix
+from utils.job import printable
 
 SOURCES: dict[str, Any] = {"trinity": from_trinity, "cosmos": from_cosmos, "selfplay": from_selfplay}
 

@@ -4,8 +4,8 @@ import statistics
 from pathlib import Path
 
 from cleanrft.runs import Curve, series
-from utils.console import printable
 from utils.errors import require
+from utils.job import printable
 
 MARK = "cleanrft report"  # in the metadata of each picture
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 import transformers
 
-from utils.adapters import is_adapter
-from utils.chat import load_chat
+from runtime.adapters import is_adapter
+from runtime.chat.template import load_chat
+from runtime.model.export import save_model
+from runtime.model.models import add_lora, load_pretrained, new_model
 from utils.checkpoint import read_checkpoint, weights_digest
-from utils.console import say
 from utils.errors import RunError, require
-from utils.export import save_model
 from utils.flags import ModelFlags
-from utils.models import add_lora, load_pretrained, new_model
+from utils.job import say
 from utils.seeds import seed_everything
 
 

@@ -17,11 +17,11 @@ import huggingface_hub
 
 from cleanrft.__main__ import located
 from cleanrft.installed import RECIPES
+from tasks.contract.splits import eval_subset, named_sources
 from utils.config import as_yaml, parse_args, settings
-from utils.console import say
+from utils.data import load_dataset, local_files
 from utils.errors import RunError, require
-from utils.sources import load_dataset, local_files
-from utils.splits import eval_subset, named_sources
+from utils.job import say
 
 # Paths that presets name, for a file that is only one part of its repository's split.
 HUB_FILES = {"data/train/math__combined_54.4k.parquet": ("LLM360/guru-RL-92k", "train/math__combined_54.4k.parquet")}

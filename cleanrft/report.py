@@ -9,8 +9,8 @@ from typing import Any
 
 from cleanrft.curves import plot, require_own_picture
 from cleanrft.runs import RunFolder, grouped, read_records, read_run, series
-from utils.console import say
 from utils.errors import require
+from utils.job import say
 
 HELD_OUT = ("eval/accuracy", "eval/loss")
 PLOTTED = (*HELD_OUT, "reward/mean", "loss", "grad_norm")

@@ -8,7 +8,7 @@ from typing import Any
 
 from utils.config import read_preset
 from utils.errors import RunError, require
-from utils.provenance import read_description
+from utils.logger import read_description
 
 Curve = list[dict[str, Any]]  # the metrics of each step
 SAME_EXPERIMENT = ("seed", "output_dir", "run_name", "project", "logger", "server_port", "keep_checkpoints")

@@ -15,10 +15,10 @@ import openai
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import email_agent as recipe
+from runtime.adapters import base_model
+from runtime.chat.conversations import tools_as_text
+from runtime.chat.template import Chat
 from utils import job
-from utils.adapters import base_model
-from utils.chat import Chat
-from utils.conversations import tools_as_text
 from utils.episodes import Completion, Episode
 from utils.errors import require
 from utils.lifetime import deadline, run_program

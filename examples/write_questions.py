@@ -22,14 +22,14 @@ import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tasks.mail_questions import normalised
-from tasks.mail_tools import MAX_ANSWER_CHARS
-from tasks.mailbox import Mailbox, open_mailbox
-from utils import chat_api
+from tasks.mail import api as chat_api
+from tasks.mail.mailbox import Mailbox, open_mailbox
+from tasks.mail.questions import normalised
+from tasks.mail.tools import MAX_ANSWER_CHARS
 from utils.chat import strip_reasoning
-from utils.console import progress, say
 from utils.data import UnusableRow
 from utils.errors import require
+from utils.job import progress, say
 from utils.lifetime import run_program
 from utils.seeds import derive_seed
 

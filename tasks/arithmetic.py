@@ -53,3 +53,6 @@ class Environment:
             "format": 0.1 * (self.correct and self.well_written),
             "tool": 0.2 * self.calculated,
         }
+
+    def demonstration(self) -> list[str]:
+        return [f"The answer is {self.answer}."]

@@ -29,3 +29,6 @@ class Environment:
     def reward(self) -> bool | None:
         """None where the grader ran out of time: the episode is then left out."""
         return GRADER.equal(self.given, self.answer) if self.given else False
+
+    def demonstration(self) -> list[str]:
+        return [rf"\boxed{{{self.answer}}}"]

@@ -22,7 +22,10 @@ class MathGrader:
 
     def equal(self, given: str, truth: str) -> bool | None:
         """Whether two LaTeX answers mean the same; None where the grader ran out of time or crashed."""
-        from tasks.math_notation import as_latex, verdict_by_notation  # not for the child, which runs this file alone
+        from tasks.math_notation import (
+            as_latex,
+            verdict_by_notation,  # not for the child, which runs this file alone
+        )
         from utils.episodes import Outage
 
         given, truth = as_latex(str(given)), as_latex(str(truth))
@@ -36,7 +39,7 @@ class MathGrader:
     def _ask(self, given: str, truth: str) -> bool | None:
         with self.lock:
             if self.process is None or self.process.poll() is not None:
-                # -P keeps this folder off the import path, where mailbox.py would hide the standard library's.
+                # -P keeps this folder off the import path, where a task file could hide a library of its name.
                 command = [sys.executable, "-P", __file__, str(self.seconds)]
                 self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             assert self.process.stdin and self.process.stdout

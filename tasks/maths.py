@@ -1,25 +1,23 @@
-"""Maths problems with an answer in LaTeX, and with the pass rates of a weak and a strong model."""
+"""Maths problems with an answer in LaTeX. The generated ones come with the pass rates of a weak and a strong model.
 
-import json
+accelerate launch bots_selector.py --config configs/bots_selector/demo.yaml
+"""
+
 import math
 import random
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from runtime.chat.conversations import holds_messages, json_objects, read_message
 from tasks.calculator import OPERATIONS, after_hashes
-from utils import job
-from utils.chat import Message, alternating
-from utils.console import say
-from utils.conversations import holds_messages, json_objects, read_message
-from utils.data import UnusableRow, answer_cell, column_key, text_cell
-from utils.errors import require
-from utils.metrics import mean_or_nan
+from tasks.math_grader import MathGrader
+from utils.chat import Message, alternating, strip_reasoning
+from utils.data import UnusableRow, answer_cell, text_cell
+from utils.formats import column_key
 
+INSTRUCTION = r"Put the final answer in \boxed{}."
+GRADER = MathGrader(seconds=5)
 BOX = re.compile(r"\\boxed\s*\{")
 BRACES = re.compile(r"\\.|[{}]")  # an escaped brace is text
 OTHER_QUESTION_COLUMNS = ["problem", "prompt"]  # these stand in for `question`
@@ -40,11 +38,9 @@ LEVELS = [
 
 
 @dataclass(frozen=True)
-class Task:
+class Problem:
     prompt: list[Message]
     answer: str
-    rates: tuple[float, ...]  # of the weak and the strong model, or none
-    row: dict[str, Any]  # as it was read, for --measure to copy
 
 
 def _box_at(text: str, start: int) -> str | None:
@@ -81,7 +77,7 @@ def _final_boxes(solution: str) -> str:
     return ", ".join(dict.fromkeys(parts))
 
 
-def generate_rows(per_level: int) -> list[dict[str, Any]]:
+def generate_rows(per_level: int = 80) -> list[dict[str, Any]]:
     """Distinct sums and products from trivial to impossible, level by level in turn. They are the same in every run."""
     rng = random.Random(0)
     rows: dict[str, dict[str, Any]] = {}
@@ -121,30 +117,29 @@ def read_answer(row: dict[str, Any], answer_column: str) -> str:
     return answer
 
 
-def read_rate(row: dict[str, Any], column: str) -> float:
-    text = text_cell(row, column)
-    try:
-        rate = float(text.replace(",", "."))
-    except ValueError:
-        rate = math.nan
-    # Not a row to skip: of a column in per cent, only the hardest tasks would be left.
-    require(0 <= rate <= 1, f"{column!r} is {text[:30]!r}, and a pass rate is a number from 0 to 1")
-    return rate
+class Environment:
+    def __init__(self, row: dict[str, Any]) -> None:
+        prompt = read_prompt(row, "question")
+        if not any(r"\boxed" in message["content"] for message in prompt):
+            prompt[-1]["content"] += "\n" + INSTRUCTION
+        self.problem = Problem(prompt, read_answer(row, "answer"))
+        self.given: str | None = None
 
+    def prompt(self) -> list[Message]:
+        return self.problem.prompt
 
-def check_rates(tasks: list[Task], columns: Sequence[str]) -> None:
-    if not columns:
-        say("No --feature-keys: the selector runs on explicit evidence alone. --measure can add the columns.")
-        return
-    weak, strong = np.mean([task.rates for task in tasks], axis=0)
-    means = f"the mean of {columns[0]!r} is {weak:.3g} and that of {columns[1]!r} is {strong:.3g}"
-    require(weak <= strong, f"--feature-keys look swapped: the weak model comes first, but {means}")
+    def step(self, reply: str) -> str | None:
+        """A reply with no box is asked for one."""
+        self.given = last_boxed(strip_reasoning(reply))
+        return INSTRUCTION if self.given is None else None
 
+    def reward(self) -> float:
+        """1 or 0, or NaN where the grader failed."""
+        verdict = GRADER.equal(self.given, self.problem.answer) if self.given else False
+        return math.nan if verdict is None else float(verdict)
 
-def write_rates(path: Path, tasks: list[Task], rates: dict[int, float], column: str) -> None:
-    """Copy each task's row, with its rate in a new column; null where none of its episodes could be graded."""
-    if job.RANK == 0:
-        rows = [task.row | {column_key(column): rates.get(index)} for index, task in enumerate(tasks)]
-        path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
-    mean = mean_or_nan(rates.values())
-    say(f"Wrote {path}: {column} has a mean of {mean:.3f}; {len(tasks) - len(rates)} tasks could not be graded")
+    def demonstration(self) -> list[str]:
+        return [rf"\boxed{{{self.problem.answer}}}"]
+
+    def split_key(self) -> list[Message]:
+        return self.problem.prompt

@@ -27,3 +27,6 @@ class Environment:
 
     def reward(self) -> float:
         return difflib.SequenceMatcher(None, self.given, self.text[::-1]).ratio()
+
+    def demonstration(self) -> list[str]:
+        return [f"<reversed_text>{self.text[::-1]}</reversed_text>"]

@@ -1,17 +1,22 @@
-"""Requests that a list of tool calls answers: built-in ones and ToolACE's, and how calls are read and compared."""
+"""A request, and one reply that must hold exactly the right tool calls. No tool runs. It reads rows of ToolACE too.
+
+accelerate launch mix_chord.py --config configs/mix_chord/demo.yaml
+"""
 
 import json
 import random
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from runtime.chat.conversations import json_objects, read_message
+from runtime.chat.tool_formats import call_blocks
 from tasks import toolace
-from utils.accounting import note
 from utils.chat import Message, strip_reasoning
-from utils.conversations import json_objects, read_message
-from utils.data import UnusableRow, text_cell
+from utils.data import DataRow, UnusableRow, text_cell
 
 COLUMNS = ("system", "raw_system", "tools", "conversations", "answer", "messages")
+OPTIONS = {"require_think": False}
 BUILT_IN_TOOLS: dict[str, tuple[str, dict[str, Any]]] = {  # name: its request, and the values of each argument
     "get_weather": (
         "tell me the weather in {city} in {days} days",
@@ -35,7 +40,7 @@ Call = dict[str, Any]  # {"name": ..., "arguments": {...}}
 
 
 class Case(NamedTuple):
-    """What a recipe makes a prompt of, and the right answer."""
+    """What a prompt is made of, and the right answer."""
 
     system: str
     tools: list[dict[str, Any]]
@@ -68,8 +73,7 @@ def parse_reply(reply: str, think: bool) -> list[Call] | None:
         in_order = reply.find("<think>") < reply.find("</think>") < reply.find("<tool_call>")
         if not (thinks_once and in_order):
             return None
-    *closed_pieces, _ = strip_reasoning(reply).split("</tool_call>")
-    blocks = [piece.partition("<tool_call>")[2] for piece in closed_pieces if "<tool_call>" in piece]
+    blocks = call_blocks(strip_reasoning(reply))
     return load_calls(blocks[-1]) if blocks else None
 
 
@@ -85,13 +89,15 @@ def same_calls(given: list[Call], expected: list[Call]) -> bool:
         return False
 
 
-def solution_key(messages: list[Message], calls: list[Call]) -> str:
-    """What the user asks and what answers it, however the tools are listed."""
+def solution_key(messages: list[Message]) -> str:
+    """Of a demonstration: what the user asks and what answers it, however the tools are listed."""
     requests = [message["content"].strip() for message in messages if message["role"] == "user"]
-    return repr((requests, sorted(json.dumps(call, sort_keys=True) for call in calls)))
+    reply = messages[-1]["content"]
+    calls = parse_reply(reply, think=False)
+    return repr((requests, reply if calls is None else sorted(json.dumps(call, sort_keys=True) for call in calls)))
 
 
-def generate_cases(count: int) -> list[Case]:
+def generate_rows(count: int = 1500) -> list[dict[str, Any]]:
     """Distinct requests for one tool, and every third for two. They are the same in every run."""
     tools = []
     for name, (_, options) in BUILT_IN_TOOLS.items():
@@ -99,10 +105,10 @@ def generate_cases(count: int) -> list[Case]:
         tools.append({"name": name, "parameters": types})
 
     rng = random.Random(0)
-    cases: dict[str, Case] = {}
-    while len(cases) < count:
+    rows: dict[str, dict[str, Any]] = {}
+    while len(rows) < count:
         wishes, calls = [], []
-        tools_needed = 2 if len(cases) % 3 == 2 else 1
+        tools_needed = 2 if len(rows) % 3 == 2 else 1
         for name in rng.sample(list(BUILT_IN_TOOLS), tools_needed):
             wish, options = BUILT_IN_TOOLS[name]
             arguments = {}
@@ -111,11 +117,12 @@ def generate_cases(count: int) -> list[Case]:
             wishes.append(wish.format(**arguments))
             calls.append({"name": name, "arguments": arguments})
         request = f"Please {' and '.join(wishes)}."
-        cases.setdefault(request, Case("", tools, [{"role": "user", "content": request}], calls))
-    return list(cases.values())
+        conversation = [{"role": "user", "content": request}]
+        rows.setdefault(request, {"tools": tools, "conversations": conversation, "answer": calls})
+    return list(rows.values())
 
 
-def read_turns(row: dict[str, Any], column: str) -> list[Message]:
+def read_turns(row: DataRow, column: str) -> list[Message]:
     """A column's messages, with their calls written as text."""
     if not row.get(column):
         others = [name for name in list(row)[:10] if name != column]
@@ -126,14 +133,14 @@ def read_turns(row: dict[str, Any], column: str) -> list[Message]:
         message = read_message(turn)
         calls = [call["function"] for call in message.get("tool_calls", [])]
         if calls and message["content"].strip():
-            note("text beside a message's calls is left out")
+            row.notes.add("text beside a message's calls is left out")
         turns.append({"role": message["role"], "content": call_block(calls) if calls else message["content"]})
     if message.get("weight") == 0:
         raise UnusableRow("its last message is marked as not to be trained")
     return turns
 
 
-def read_case(row: dict[str, Any]) -> Case:
+def read_case(row: DataRow) -> Case:
     """A row of Trinity-ToolAce-RL-split, or of ToolACE itself."""
     history = read_turns(row, "conversations")
     if "answer" not in row:
@@ -156,3 +163,73 @@ def _last_call_as_answer(system: str, history: list[Message]) -> Case:
     if case is None:
         raise UnusableRow("no reply is a call")
     return case
+
+
+def build_prompt(system: str, tools: list[dict[str, Any]], history: list[Message], think: bool) -> list[Message]:
+    schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    listing = [json.dumps(schema, ensure_ascii=False) for schema in schemas]
+    instruction = "Reply with a JSON list of calls, empty if no tool fits:"
+    example = call_block([{"name": "f", "arguments": {"x": 1}}])
+    if think:
+        instruction = "Reason between think tags first. " + instruction
+        example = "<think>f fits.</think>" + example
+    text = "\n".join([system, "<tools>", *listing, "</tools>", instruction, example])
+    return [{"role": "system", "content": text.lstrip()}, *history]
+
+
+@dataclass(frozen=True)
+class Problem:
+    prompt: list[Message]
+    calls: list[Call]  # the right answer
+
+
+def read_problem(row: DataRow, think: bool) -> Problem:
+    case = read_case(row)
+    return Problem(build_prompt(case.system, case.tools, case.history, think), case.calls)
+
+
+def right_reply(calls: list[Call], think: bool) -> str:
+    """Rows hold no reasoning, so the thought only names the tools."""
+    if not think:
+        return call_block(calls)
+    names = ", ".join(call["name"] for call in calls)
+    return f"<think>I need {names or 'no tool'}.</think>{call_block(calls)}"
+
+
+def read_demonstration(row: DataRow, think: bool) -> list[Message]:
+    """The messages of a row that holds a demonstration, or a problem to make one of."""
+    if "messages" not in row:
+        problem = read_problem(row, think)
+        return [*problem.prompt, {"role": "assistant", "content": right_reply(problem.calls, think)}]
+    messages = read_turns(row, "messages")
+    if not messages or parse_reply(messages[-1]["content"], think) is None:
+        raise UnusableRow("the last message is not in the format that the reward asks for")
+    return messages
+
+
+def configure(require_think: bool = False) -> None:
+    """With `require_think`, the prompt asks for reasoning in <think> tags, and a reply without it earns nothing."""
+    OPTIONS["require_think"] = require_think
+
+
+class Environment:
+    def __init__(self, row: DataRow) -> None:
+        self.think = OPTIONS["require_think"]
+        self.problem = read_problem(row, self.think)
+        self.given: list[Call] | None = None
+
+    def prompt(self) -> list[Message]:
+        return self.problem.prompt
+
+    def step(self, reply: str) -> None:
+        self.given = parse_reply(reply, self.think)
+
+    def reward(self) -> float:
+        """1 for exactly the answer's calls, in any order."""
+        return float(self.given is not None and same_calls(self.given, self.problem.calls))
+
+    def demonstration(self) -> list[str]:
+        return [right_reply(self.problem.calls, self.think)]
+
+    def split_key(self) -> list[Message]:
+        return self.problem.prompt

@@ -9,8 +9,8 @@ from scripted_engine import play
 from support import ROOT, read_jsonl
 
 from benchmarks import tables
-from utils.chat import Chat
-from utils.engines import LAUNCHER_VARIABLES
+from runtime.chat.template import Chat
+from runtime.engine.servers import LAUNCHER_VARIABLES
 
 
 def test_the_guide_trains_an_agent_in_an_empty_folder(tiny, tmp_path):

@@ -14,22 +14,26 @@ import templates
 import transformers
 from scripted_engine import ScriptedEngine
 from support import read_jsonl
+from utils.tool_use import observe
 
 import bots_selector as bots
 import email_agent as agent
 import grpo_multistep as grpo
 import mix_chord as chord
 import sft_fsdp as sft
-from tasks import graph, mail_files, math_grader, maths
-from tasks.mail_questions import same_answer
-from tasks.mailbox import open_mailbox
-from utils import chat_api, row_formats
-from utils.chat import Chat, strip_reasoning
+from runtime.chat.template import Chat
+from tasks import math_grader, maths
+from tasks.graph import world as graph
+from tasks.mail import api as chat_api
+from tasks.mail import files as mail_files
+from tasks.mail.mailbox import open_mailbox
+from tasks.mail.questions import same_answer
+from utils import formats as row_formats
+from utils.chat import strip_reasoning
 from utils.config import as_preset, parse_args
 from utils.data import read_rows
 from utils.episodes import Episode
 from utils.errors import RunError
-from utils.tool_use import observe
 
 FAULTS = support.ROOT / "tests" / "faults"
 ROWS = FAULTS / "rows"

@@ -1,1 +1,1 @@
-"""Buffers, logging and I/O for the recipes. Nothing that a paper would describe lives here."""
+"""Buffers, logging, checkpoints, flags and rows. Nothing here knows about models, tasks or methods."""

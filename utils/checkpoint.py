@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,19 +18,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from utils import job, uploads
-from utils.console import say
+from utils import job, migration
 from utils.errors import RunError, require
-from utils.models import AdapterSnapshot
-from utils.storage import discard_folder, replace_folder
+from utils.files import discard_folder, replace_folder
+from utils.job import say
 
-FORMAT_VERSION = 2  # format 1 has no checksums
 DIGEST_SAMPLES = 64
 FILE_BYTES = 250_000_000  # torch builds a whole file in host memory, twice over, before it writes it
-# The flags that decide which data a run trains on.
-DATA_FLAGS = re.compile(
-    r".*(dataset|graph|_column|_split|subset|revision|template|eval_size|_share$|max_model_len|mailbox).*"
-)
 warnings.filterwarnings("ignore", module=r"torch\.distributed\.checkpoint")
 
 
@@ -48,27 +42,6 @@ def training_tensors(model: torch.nn.Module, optimizer: torch.optim.AdamW) -> di
             for key, value in state.items():
                 tensors[f"{name}:{key}"] = value
     return tensors
-
-
-def role_tensors(policies: dict[str, Any], optimizers: dict[str, Any], reference: Any) -> dict[str, torch.Tensor]:
-    """The same for several roles, and for a reference that changes. Weights that roles share are stored once."""
-    tensors = {}
-    if isinstance(reference, AdapterSnapshot):
-        tensors = {f"reference/{name}": copy for name, copy in reference.copies.items()}
-    elif reference:
-        tensors = {f"reference/{name}": parameter.detach() for name, parameter in reference.named_parameters()}
-    stored = []
-    for role, policy in policies.items():
-        for name, tensor in training_tensors(policy.model, optimizers[role]).items():
-            is_optimizer_state = ":" in name
-            if is_optimizer_state or policy not in stored:
-                tensors[f"{role}/{name}"] = tensor
-        stored.append(policy)
-    return tensors
-
-
-def _is_by_task(name: str) -> bool:
-    return ":" in name and name.rpartition(":")[2] not in ("step", "exp_avg", "exp_avg_sq")
 
 
 def _file_numbers(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
@@ -109,10 +82,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     """Its `state.json`, once its files are found whole. Every rank must call this."""
     stored = json.loads((path / "state.json").read_bytes())
     version = stored["format_version"]
-    require(version in (1, 2), f"{path} has format {version}; this release reads up to {FORMAT_VERSION}")
+    require(version <= migration.FORMAT, f"{path} has format {version}; this release reads up to {migration.FORMAT}")
+    if not stored.keys() >= {"settings", "state"}:
+        raise ValueError("its state.json is not whole")
     if any((path / name).stat().st_size != size for name, size in stored["files"].items()):
         raise ValueError("a file has changed size")
-    if version > 1:
+    if version > 1:  # the first has no checksums
         strays = {file.name for file in path.glob("*.safetensors")} - stored["files"].keys()
         if strays:  # torch would load them too
             raise ValueError(f"{min(strays)} is not one of its files")
@@ -127,22 +102,33 @@ def _first_cause(error: Any) -> Exception:
     return exception
 
 
+def require_resumable(path: Path, before: dict[str, Any], now: dict[str, Any], fixed: Collection[str]) -> None:
+    """Refuse other data, and a change to a setting in `fixed`. Say which other settings have changed."""
+    changes = {}
+    for name, value in now.items():
+        old = before.get(name, value)
+        same_path = name.endswith("model") and os.path.normpath(str(old)) == os.path.normpath(str(value))
+        if old != value and not same_path and name != "fingerprint":
+            changes[name] = f"{name} was {old!r} and is now {value!r}"
+    same_data = before["fingerprint"] == now["fingerprint"]
+    foreign = sorted(before.keys() - now.keys())
+    require(same_data or not foreign, f"cannot resume: {path} is of another recipe, which has {foreign[:3]}")
+    for name, change in changes.items():
+        require(name not in fixed, f"cannot resume from {path}: {change}")
+    causes = ", or ".join([*changes.values(), "its files or the code that reads them have changed"])
+    require(same_data, f"cannot resume from {path}: the training data differs, since {causes}")
+    for change in changes.values():
+        say(f"resume: {change}")
+
+
 class Checkpoints:
-    def __init__(
-        self,
-        run_folder: Path,
-        keep: int,
-        settings: dict[str, Any],
-        fixed: Collection[str],
-        background: bool = False,
-        upload_url: str | None = None,
-    ) -> None:
-        """`settings` are stored with each checkpoint; a resume may not change those named in `fixed`."""
+    def __init__(self, run_folder: Path, keep: int, settings: dict[str, Any], first_format: int) -> None:
+        """`settings` are stored with each checkpoint."""
         self.folder, self.keep = run_folder / "checkpoints", keep
-        self.settings, self.fixed = settings, fixed
-        self.background, self.upload_url = background, upload_url
+        self.header = {"format_version": migration.FORMAT, "first_format": first_format, "settings": settings}
+        self.background = False  # write from a copy in host memory, while training goes on
+        self.after_save: Callable[[Path], None] | None = None  # rank 0 calls it with each new checkpoint
         self.group = dist.new_group(backend="gloo")  # a save in the background must not mix with training's collectives
-        self.data_changed = False
         self.pending: Future[None] | None = None
         dist.barrier(self.group)  # rank 0 has made the folder
         require(run_folder.is_dir(), f"{run_folder} must be on a file system that all nodes share")
@@ -151,19 +137,14 @@ class Checkpoints:
         names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.folder.glob("step_*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def newest_state(self) -> dict[str, Any] | None:
-        """The state stored with the newest whole checkpoint, or None where there is no checkpoint at all."""
+    def newest(self) -> tuple[Path, dict[str, Any]] | None:
+        """The newest whole checkpoint and its `state.json`, or None where there is no checkpoint at all."""
         for step in reversed(self.steps()):
             path = self.folder / f"step_{step}"
             try:
-                stored = read_checkpoint(path)
-                version, before, state = stored["format_version"], stored["settings"], stored["state"]
+                return path, read_checkpoint(path)
             except (OSError, ValueError, KeyError, TypeError) as error:
                 say(f"warning: {path} is damaged and is passed over: {error}")
-                continue
-            self._compare_settings(before, path, version)
-            say(f"Resuming from {path}")
-            return state
         require(not self.steps(), f"cannot resume: no checkpoint in {self.folder} is whole")
         nothing_lost = not (self.folder.parent / "final").exists()
         require(
@@ -171,32 +152,8 @@ class Checkpoints:
         )
         return None
 
-    def _compare_settings(self, before: dict[str, Any], path: Path, version: int) -> None:
-        fingerprints = [name for name in self.settings if name.endswith("fingerprint")]
-        changes = {}
-        for name, value in self.settings.items():
-            old = before.get(name, value)
-            same_path = name.endswith("model") and os.path.normpath(str(old)) == os.path.normpath(str(value))
-            if old != value and not same_path and name not in fingerprints:
-                changes[name] = f"{name} was {old!r} and is now {value!r}"
-        other_data = any(before.get(name) != self.settings[name] for name in fingerprints)
-        foreign = sorted(before.keys() - self.settings.keys())
-        require(not (other_data and foreign), f"cannot resume: {path} is of another recipe, which has {foreign[:3]}")
-        for name, change in changes.items():
-            require(name not in self.fixed, f"cannot resume from {path}: {change}")
-        if other_data:
-            causes = [change for name, change in changes.items() if DATA_FLAGS.fullmatch(name)]
-            cause = "; ".join(causes) or "its files or the code that reads them have changed, or another flag has"
-            require(version == 1 and not causes, f"cannot resume from {path}: the training data differs, since {cause}")
-            say(f"warning: the data does not read as it did for {path}, which is of an earlier release; going on")
-            self.data_changed = True
-        for change in changes.values():
-            say(f"resume: {change}")
-
     def load(self, step: int, tensors: dict[str, torch.Tensor]) -> None:
         path = self.folder / f"step_{step}"
-        if self.data_changed:  # what is kept for each task no longer belongs to them
-            tensors = {name: tensor for name, tensor in tensors.items() if not _is_by_task(name)}
         try:
             dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(path)))
         except dcp.CheckpointException as error:
@@ -234,8 +191,7 @@ class Checkpoints:
 
     def _publish(self, partial: Path, step: int, state: dict[str, Any], best: int | None) -> None:
         files = {path.name: path.stat().st_size for path in partial.iterdir()}
-        stored = {"format_version": FORMAT_VERSION, "files": files, "settings": self.settings, "state": state}
-        stored["checksums"] = _checksums(partial, files)
+        stored = self.header | {"files": files, "checksums": _checksums(partial, files), "state": state}
         with (partial / "state.json").open("w") as file:
             json.dump(stored, file)
             file.flush()
@@ -249,5 +205,5 @@ class Checkpoints:
         for old in earlier:
             if old not in kept and old != best:
                 discard_folder(self.folder / f"step_{old}")
-        if self.upload_url:
-            uploads.to_url(self.folder / f"step_{step}", self.upload_url)
+        if self.after_save:
+            self.after_save(self.folder / f"step_{step}")

@@ -15,15 +15,20 @@ import tyro
 import yaml
 from tyro._docstrings import get_field_docstring
 
-from utils.data import open_text
+from utils import migration
 from utils.errors import RunError, require
+from utils.files import open_text
+from utils.flags import NAMES_DATA, RunFlags
+from utils.job import say
 
-T = TypeVar("T")
+Args = TypeVar("Args", bound=RunFlags)
+ROOT = Path(__file__).parents[1]
 NOT_SETTINGS = ("config", "resume", "inspect")  # these say how to start, not which experiment to run
+LIMITS = {"total_steps", "epochs"}
 MAX_PRESET_CHARS = 1_000_000
 
 
-def parse_args(cls: type[T], argv: list[str] | None = None) -> T:
+def parse_args(cls: type[Args], argv: list[str] | None = None) -> Args:
     argv = sys.argv[1:] if argv is None else argv
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--config")
@@ -31,10 +36,35 @@ def parse_args(cls: type[T], argv: list[str] | None = None) -> T:
     preset = _preset_values(cls, path) if path else {}
     if "--help" in argv or "-h" in argv:
         _show_help(cls, preset)
-    args = tyro.cli(cls, args=argv, default=cls(**preset))
+    args = _parse(cls, argv, preset)
+
+    given = preset.keys() | {_flag_name(word.partition("=")[0]) for word in argv if word.startswith("--")}
+    implied = _implied_values(args, given)
+    if given & LIMITS:  # a limit that the user did not set must not end the run before theirs
+        implied = {name: value for name, value in implied.items() if name not in LIMITS}
+    return _parse(cls, argv, implied | preset) if implied else args
+
+
+def _parse(cls: type[Args], argv: list[str], defaults: dict[str, Any]) -> Args:
+    args = tyro.cli(cls, args=argv, default=cls(**defaults))
     for name, annotation in flag_types(cls).items():
         validate(annotation, getattr(args, name), "--" + name.replace("_", "-"))
     return args
+
+
+def _implied_values(args: RunFlags, given: set[str]) -> dict[str, Any]:
+    """What stands between the preset and the defaults: the flags of an earlier release's run, or the demo's."""
+    types = flag_types(type(args))
+    stored = migration.stored_flags(Path(args.output_dir).expanduser()) if args.resume else {}
+    if stored:
+        say(f"{args.output_dir} began under an earlier release, so a flag that is not given keeps its stored value")
+        known = {name: value for name, value in stored.items() if name in types and name != "output_dir"}
+        return {name: validate(types[name], value, f"{args.output_dir}: {name}") for name, value in known.items()}
+    names_data = any(NAMES_DATA in typing.get_args(types.get(name)) for name in given)
+    if args.config or names_data or not args.demo:
+        return {}
+    say(f"No task, data or preset is given, so this run takes {args.demo}")
+    return _preset_values(type(args), str(ROOT / args.demo))
 
 
 def flag_types(cls: Any) -> dict[str, Any]:
@@ -42,22 +72,27 @@ def flag_types(cls: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
+def _flag_name(written: object) -> str:
+    return str(written).strip().lstrip("-").replace("-", "_").lower()
+
+
 def _preset_values(cls: Any, path: str) -> dict[str, Any]:
-    types = flag_types(cls)
+    types, plain_types = flag_types(cls), typing.get_type_hints(cls)
+    preset = migration.current_flags(read_preset(path))
+    if not preset:
+        return {}
+    text = preset_text(path)
+    as_written = _json_object(text, parse_float=str, parse_int=str) or yaml.load(text, yaml.BaseLoader)
     values = {}
-    as_written = yaml.load(preset_text(path), yaml.BaseLoader) if (preset := read_preset(path)) else {}
     for key, value in preset.items():
-        name = str(key).strip().lstrip("-").replace("-", "_").lower()
+        name = _flag_name(key)
         nearest = difflib.get_close_matches(name, types, n=1, cutoff=0)[0]
         require(name in types, f"{path}: unknown key {key!r}; did you mean {nearest!r}?")
         require(name not in values, f"{path}: {name} is set twice")
-        if (
-            types[name] in (str, str | None)
-            and isinstance(value, int | float)
-            and "${" not in as_written.get(key, "${")
-        ):
-            value = as_written[key]  # the revision 1.10 is not the number 1.1
-        if typing.get_origin(types[name]) is tuple and isinstance(value, str | dict):
+        is_number = isinstance(value, int | float) and "${" not in str(as_written.get(key, "${"))
+        if is_number and plain_types[name] in (str, str | None):
+            value = str(as_written[key])  # the revision 1.10 is not the number 1.1
+        if typing.get_origin(plain_types[name]) is tuple and isinstance(value, str | dict):
             value = [value if isinstance(value, str) else json.dumps(value)]
         values[name] = validate(types[name], value, f"{path}: {key}")
     return values
@@ -111,9 +146,22 @@ def preset_text(path: str) -> str:
     with open_text(Path(path).expanduser()) as file:
         text = file.read(MAX_PRESET_CHARS + 1)
     require(len(text) <= MAX_PRESET_CHARS, f"{path}: a preset holds at most {MAX_PRESET_CHARS:,} characters")
-    if text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids
     return text
+
+
+def _json_object(text: str, **options: Any) -> dict[str, Any] | None:
+    """None where the text is not one. YAML reads most JSON too, but neither its tabs nor all of its escapes."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError  # the YAML reader names the key
+        return dict(pairs)
+
+    try:
+        value = json.loads(text, object_pairs_hook=without_repeats, **options)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def read_preset(path: str) -> dict[Any, Any]:
@@ -121,23 +169,22 @@ def read_preset(path: str) -> dict[Any, Any]:
 
     text = preset_text(path)
     try:
-        require(isinstance(yaml.compose(text), yaml.MappingNode | None), f"{path}: expected `flag: value` lines")
-        return typing.cast(dict[Any, Any], OmegaConf.to_container(OmegaConf.create(text), resolve=True))
+        values = _json_object(text)
+        is_mapping = values is not None or isinstance(yaml.compose(text), yaml.MappingNode | None)
+        require(is_mapping, f"{path}: expected `flag: value` lines")
+        preset = OmegaConf.create(text if values is None else values)
+        return typing.cast(dict[Any, Any], OmegaConf.to_container(preset, resolve=True))
     except (yaml.YAMLError, errors.OmegaConfBaseException) as error:
         raise RunError(f"{path}: {error}") from error
 
 
-def settings(args: Any) -> dict[str, Any]:
+def settings(args: RunFlags) -> dict[str, Any]:
     """The flags that describe the experiment, as plain JSON values."""
     values = {}
     for name, value in dataclasses.asdict(args).items():
         if name not in NOT_SETTINGS:
             values[name] = list(value) if isinstance(value, tuple) else value
     return values
-
-
-def as_preset(args: Any) -> str:
-    return as_yaml(settings(args))
 
 
 def as_yaml(values: dict[str, Any]) -> str:

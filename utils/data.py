@@ -1,81 +1,107 @@
-"""Rows from files, folders and the Hub, and a count of those that a recipe can use."""
+"""Rows of data and their cells, and the account of a source: what was skipped, and what went unused."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, TypeVar
 
-from utils import accounting, row_formats
-from utils.accounting import Account, WatchedRow, remark
-from utils.console import say
 from utils.errors import RunError, require
-from utils.files import open_text as open_text
-from utils.row_formats import LocalNumber, Located, column_key, file_rows, own_fields
-from utils.sources import load_dataset, local_files, visible_files
+from utils.formats import LocalNumber, Located, column_key
+from utils.job import say
 
 T = TypeVar("T")
+PLACES_SHOWN = 5
 
 
 class UnusableRow(Exception):
     """A row that is well formed but cannot be trained on. The message is the reason that it is counted under."""
 
 
-def read_rows(
-    source: str,
-    columns: Collection[str],
-    split: str = "train",
-    subset: str | None = None,
-    revision: str | None = None,
-    unnamed: Sequence[str] = (),
-) -> Iterator[Located]:
-    """Each row, after its place. `columns` are names that a table's header may hold: they tell it from a title.
+class DataRow(dict[str, Any]):
+    """Finds a lower-case column under a name in any case, and remembers which columns were read."""
 
-    `unnamed` are the columns of a table that has no header.
-    """
-    files = local_files(source, split, subset)
-    if files is None:
-        for number, row in enumerate(load_dataset(source, split, subset, revision), 1):
-            yield f"row {number}", own_fields(row)
-        return
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        left_out = set(visible_files(folder)) - set(files)
-        for verb, chosen in (("read", files), ("left out", sorted(left_out))):
-            if chosen:
-                remark(f"{verb}: {', '.join(str(file.relative_to(folder)) for file in chosen)}")
-    for path in files:
-        yield from file_rows(path, columns, unnamed)
+    def __init__(self, cells: dict[str, Any]) -> None:
+        super().__init__(cells)
+        self.read: set[str] = set()
+        self.notes: set[str] = set()  # each is reported once, with its number of rows
+
+    def _reading(self, name: str) -> str:
+        column = name if name in self.keys() else column_key(name)
+        self.read.add(column)
+        return column
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(self._reading(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(self._reading(name), default)
+
+
+class Account:
+    def __init__(self) -> None:
+        self.usable = 0
+        self.counts: Counter[str] = Counter()
+        self.places: dict[str, list[str]] = defaultdict(list)
+        self.unused: dict[str, None] = {}
+
+    def count(self, line: str, place: str) -> None:
+        """`line` has a {} for the number of rows."""
+        self.counts[line] += 1
+        if len(self.places[line]) < PLACES_SHOWN:
+            self.places[line].append(place)
+
+    def accept(self, row: DataRow, place: str) -> None:
+        self.usable += 1
+        for text in sorted(row.notes):
+            self.count("in {}: " + text, place)
+        for name, value in row.items():
+            if name not in row.read and value is not None and value != "" and value != []:
+                self.unused[name] = None
+
+    def lines(self) -> Iterator[str]:
+        for line, count in self.counts.items():
+            more = ", ..." if count > PLACES_SHOWN else ""
+            yield f"{line.replace('{}', str(count), 1)} ({', '.join(self.places[line])}{more})"
+        if self.unused:
+            yield f"unused columns: {', '.join(self.unused)}"[:1000]
 
 
 def usable_rows(
-    rows: Iterable[Located], convert: Callable[[dict[str, Any]], T], source: str, show: Callable[[str], None] = say
+    rows: Iterable[Located],
+    convert: Callable[[DataRow], T],
+    name: str,
+    remarks: Sequence[str] = (),
+    show: Callable[[str], None] = say,
 ) -> Iterator[T]:
-    """Convert each row, whose column names are lower-cased. Report those that `convert` refuses, and unread columns."""
+    """Convert each row. Then show the source's `remarks`, the rows that `convert` refused, and unread columns."""
     account = Account()
-    outer = accounting.current.get()
-    accounting.current.set(account)
-    try:
-        for account.place, row in rows:
-            account.row_notes.clear()
-            try:
-                if not isinstance(row, dict):
-                    raise UnusableRow("not an object with named columns")
-                watched = WatchedRow({column_key(name): value for name, value in row.items()})
-                converted = convert(watched)
-            except UnusableRow as reason:
-                account.count("skipped {}: " + str(reason))
-            except RecursionError:  # in JSON that a cell holds as text
-                account.count("skipped {}: nested too deeply")
-            except RunError as error:
-                raise RunError(f"{account.place}: {error}") from error
-            else:
-                account.accept(watched)
-                yield converted
-    finally:
-        accounting.current.set(outer)
-    require(account.usable, f"{source} has no usable rows{account.details()}")
-    show(f"{source}: {account.usable} usable rows{account.details()}")
+    for place, cells in rows:
+        try:
+            if not isinstance(cells, dict):
+                raise UnusableRow("not an object with named columns")
+            row = DataRow(cells)
+            converted = convert(row)
+        except UnusableRow as reason:
+            account.count("skipped {}: " + str(reason), place)
+        except RecursionError:  # in JSON that a cell holds as text
+            account.count("skipped {}: nested too deeply", place)
+        except RunError as error:
+            raise RunError(f"{place}: {error}") from error
+        else:
+            account.accept(row, place)
+            yield converted
+    details = "".join(f"\n  {line}" for line in [*remarks, *account.lines()])
+    require(account.usable, f"{name} has no usable rows{details}")
+    show(f"{name}: {account.usable} usable rows{details}")
+
+
+def numbered(rows: Iterable[Any], noun: str = "row") -> Iterator[Located]:
+    for number, row in enumerate(rows, 1):
+        yield f"{noun} {number}", row
+
+
+# ---- Cells ----
 
 
 def keeping_indent(text: str) -> str:
@@ -96,7 +122,7 @@ def answer_cell(row: dict[str, Any], column: str) -> str:
         return ", ".join(answer_cell({column_key(column): part}, column) for part in value)
     text = text_cell(row, column)
     if isinstance(value, LocalNumber):
-        mark = row_formats.TABLES.decimal_mark
+        mark = value.decimal_mark
         if re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", text):
             problem = f"in a file with semicolons, {text} may have a decimal mark or a thousands separator"
             require(mark != "auto", f"{problem}: give --decimal-mark point or comma")

@@ -7,7 +7,32 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from utils import job
-from utils.packing import Row, make_row, positions
+from utils.chat import Message
+
+_positions: list[int] = []
+
+
+@dataclass
+class Row:
+    """One sequence to train on."""
+
+    tokens: list[int]
+    trained: list[int]  # ascending positions of the tokens that carry loss; never 0, which nothing predicts
+    values: dict[str, list[float]]  # numbers that the loss needs, one for each trained token
+
+
+def make_row(tokens: list[int], trained: list[int], **values: float | list[float]) -> Row:
+    """A value that is one number holds for every trained token."""
+    columns = {name: value if isinstance(value, list) else [value] * len(trained) for name, value in values.items()}
+    return Row(tokens, trained, columns)
+
+
+def positions(start: int, stop: int) -> list[int]:
+    """`list(range(start, stop))` in a fifth of the memory, since all such lists share their integers."""
+    global _positions
+    if len(_positions) < stop:
+        _positions = list(range(2 * stop))
+    return _positions[start:stop]
 
 
 @dataclass
@@ -74,37 +99,42 @@ def _finite(reward: Any) -> float:
 
 @dataclass
 class Episode:
-    group: int
-    tokens: list[int]  # prompt, then replies and observations in turn
-    messages: list[dict[str, Any]]  # the same as text, for people to read
+    """One attempt at one task."""
+
+    group: int  # episodes of one task share it
+    tokens: list[int] = field(default_factory=list)  # prompt, then replies and observations in turn
+    messages: list[Message] = field(default_factory=list)  # the same as text, for people to read
     turns: list[Turn] = field(default_factory=list)
     reward: float = 0.0  # NaN where the episode failed
     correct: bool = False
     truncated: bool = False
     info: dict[str, Any] = field(default_factory=dict)  # what else a recipe records; it goes into the transcript
+    limit: str | None = None  # the flag whose limit truncated it
 
-    def add_turn(self, completion: Completion, text: str, version: int) -> None:
-        self.turns.append(Turn(len(self.tokens), completion.logprobs, version))
+    def add_turn(self, completion: Completion, text: str) -> None:
+        self.turns.append(Turn(len(self.tokens), completion.logprobs, completion.version))
         self.tokens = self.tokens + completion.tokens
         self.messages = [*self.messages, {"role": "assistant", "content": text}]
 
-    def add_call(self, prompt: list[int], completion: Completion, text: str, version: int) -> None:
+    def add_call(self, prompt: list[int], completion: Completion, text: str) -> None:
         """A turn with a context of its own."""
-        self.turns.append(Turn(len(prompt), completion.logprobs, version, prompt + completion.tokens))
+        self.turns.append(Turn(len(prompt), completion.logprobs, completion.version, prompt + completion.tokens))
         self.messages = [*self.messages, {"role": "assistant", "content": text}]
 
-    def observe(self, chat: Any, observation: str | list[dict[str, Any]]) -> None:
-        """Append what the environment answers to the last reply: a user's text, or any messages."""
-        messages = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
-        if messages:
-            self.tokens = self.tokens + chat.follow_up(self.tokens[-1], messages)
-            self.messages = self.messages + messages
+    def observe(self, messages: list[Message], tokens: list[int]) -> None:
+        """Append what the environment answers to the last reply."""
+        self.messages = self.messages + messages
+        self.tokens = self.tokens + tokens
 
-    def room(self, args: Any) -> int:
-        """How many tokens the next reply may have."""
-        in_context = args.max_model_len - len(self.tokens)
-        in_episode = (args.max_episode_tokens or args.max_model_len) - self.sampled_tokens
-        return min(args.max_response_tokens, in_context, in_episode)
+    def room(self, max_response_tokens: int, max_episode_tokens: int | None, max_model_len: int) -> tuple[int, str]:
+        """How many tokens the next reply may have, and the flag that says so."""
+        rooms = [(max_response_tokens, "--max-response-tokens"), (max_model_len - len(self.tokens), "--max-model-len")]
+        if max_episode_tokens:
+            rooms.append((max_episode_tokens - self.sampled_tokens, "--max-episode-tokens"))
+        return min(rooms)
+
+    def truncate(self, limit: str) -> None:
+        self.truncated, self.limit = True, limit
 
     def set_reward(self, value: Any) -> None:
         """A number of any type, or named parts that are summed."""
@@ -120,7 +150,7 @@ class Episode:
             self.info["error"] = f"{type(error).__name__}: {error}"[:1000]
         if isinstance(error, Outage):
             self.info["outage"] = True
-        if error.__traceback__ and not isinstance(error, NoReward):
+        if error.__traceback__ and not isinstance(error, NoReward | Outage):
             self.info["traceback"] = "".join(traceback.format_exception(error))[-4000:]
 
     def rows(self, **values: float | list[float]) -> list[Row]:
@@ -171,8 +201,9 @@ class Episode:
         return math.isnan(self.reward)
 
     @property
-    def sampled_positions(self) -> list[int]:
-        return [turn.start + offset for turn in self.turns for offset in range(len(turn.logprobs))]
+    def error(self) -> str:
+        """Why it failed."""
+        return self.info.get("error", "the reward is nan")
 
     @property
     def logprobs(self) -> list[float]:
@@ -193,9 +224,7 @@ class Episode:
         sampled = replies[-len(self.turns) :] if self.turns else []  # a prompt may hold replies too
         first = sampled[0] if sampled else len(self.messages)
         lines = [f"{message['role']:>10}: {message['content']}" for message in self.messages[first - 1 :]]
-        outcome = (
-            f"    failed: {self.info.get('error', 'no reward')}" if self.failed else f"    reward: {self.reward:g}"
-        )
+        outcome = f"    failed: {self.error}" if self.failed else f"    reward: {self.reward:g}"
         return "\n".join([*lines, outcome])
 
 

@@ -1,22 +1,24 @@
-"""Opening a file as people save it: gzipped or not, in any common encoding."""
+"""Opening files as people save them, and writing files that appear whole or not at all."""
 
-import codecs
 import contextlib
 import gzip
 import io
+import re
+import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from utils.console import say
+import chardet
+
 from utils.errors import RunError, require
+from utils.job import say
 
 GZIP_START = b"\x1f\x8b"
 WORKBOOK_STARTS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")  # .xlsx, which is a zip file, and .xls
-UTF16_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-UTF8_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
-MAX_LINE_BYTES = 64_000_000  # a longer line is checked for its encoding in pieces
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+HEAD_BYTES = 1_000_000  # these decide the encoding
 MAX_PACKING_RATIO, MIN_UNPACKED_LIMIT = 200, 256 * 2**20  # a small file may pack better than that
 
 
@@ -39,54 +41,50 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def open_text(path: Path, short_lines: bool = False) -> Iterator[IO[str]]:
+def open_text(path: Path) -> Iterator[IO[str]]:
     """Open UTF-8, UTF-16 or Windows-1252 text, gzipped or not, with any line ends."""
     with open_bytes(path) as file:
-        encoding = _encoding(file, path, short_lines)
+        file.seek(max(MIN_UNPACKED_LIMIT, MAX_PACKING_RATIO * path.stat().st_size))
+        too_large = f"{path} unpacks to over {MAX_PACKING_RATIO} times its size; if that is right, unpack it"
+        require(not file.read(1), too_large)
         file.seek(0)
-        yield io.TextIOWrapper(file, encoding)
-
-
-def _encoding(file: IO[bytes], path: Path, short_lines: bool) -> str:
-    head = file.read(4)
-    require(not head.startswith(WORKBOOK_STARTS), f"{path} is a workbook or zip file; save it as CSV")
-    if head == codecs.BOM_UTF32_LE:  # before UTF-16, whose mark is the first half of this one
-        return "utf-32"
-    if head.startswith(UTF16_BOMS):
-        return "utf-16"
-    # Without a mark, UTF-16 shows in the zero byte of its first ASCII character.
-    if head[:1] == b"\0":
-        return "utf-16-be"
-    if head[1:2] == b"\0":
-        return "utf-16-le"
-    file.seek(0)
-    return _utf8_or_windows(file, path, short_lines)
-
-
-def _utf8_or_windows(file: IO[bytes], path: Path, short_lines: bool) -> str:
-    first_bad_line = None
-    has_utf8 = False
-    number = 0
-    bytes_left = max(MIN_UNPACKED_LIMIT, MAX_PACKING_RATIO * path.stat().st_size)
-    while line := file.readline(MAX_LINE_BYTES):
-        number += 1
-        bytes_left -= len(line)
-        if bytes_left < 0:
-            raise RunError(f"{path} unpacks to over {MAX_PACKING_RATIO} times its size; if that is right, unpack it")
-        if short_lines and len(line) == MAX_LINE_BYTES and b"\r" not in line:
-            raise RunError(f"{path} line {number} is over {MAX_LINE_BYTES:,} bytes")
-        if line.isascii():
-            continue
+        encoding = _encoding(file.read(HEAD_BYTES), path)
+        file.seek(0)
+        text = io.TextIOWrapper(file, encoding)
         try:
-            # A piece of a long line may start or end inside a character. `utf_8_decode` forgives such an end.
-            text, _ = codecs.utf_8_decode(line.lstrip(UTF8_CONTINUATION_BYTES))
-            if not text.isascii():
-                has_utf8 = True
-        except UnicodeDecodeError:
-            if first_bad_line is None:
-                first_bad_line = number
-    if first_bad_line is None:
-        return "utf-8-sig"
-    require(not has_utf8, f"{path} line {first_bad_line}: not UTF-8, though other lines are; save it all as UTF-8")
-    say(f"{path}: line {first_bad_line} is not UTF-8, so the file is read as Windows-1252")
-    return "cp1252"
+            yield text
+        except UnicodeDecodeError as error:
+            text.seek(0)
+            text.reconfigure(errors="surrogateescape")
+            number = next(number for number, line in enumerate(text, 1) if re.search("[\udc80-\udcff]", line))
+            raise RunError(f"{path} line {number}: not {encoding.upper()}; save it all as UTF-8") from error
+
+
+def _encoding(head: bytes, path: Path) -> str:
+    require(not head.startswith(WORKBOOK_STARTS), f"{path} is a workbook or zip file; save it as CSV")
+    encoding = chardet.detect(head, max_bytes=HEAD_BYTES, include_encodings=ENCODINGS)["encoding"] or "utf-8"
+    if encoding == "Windows-1252":
+        lines = head.decode(errors="replace").splitlines()
+        if any(not line.isascii() and "\ufffd" not in line for line in lines):
+            return "utf-8"  # a mix of the two: refuse the other lines, or these would be garbled
+        say(f"{path} is not UTF-8, so it is read as Windows-1252")
+    return encoding
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def replace_folder(new: Path, target: Path) -> None:
+    if target.exists():
+        discard_folder(target)
+    new.rename(target)
+
+
+def discard_folder(path: Path) -> None:
+    """Rename first, so that a kill leaves no half-deleted folder under a name that counts."""
+    trash = path.with_name("discarded")
+    shutil.rmtree(trash, ignore_errors=True)
+    shutil.rmtree(path.rename(trash))

@@ -1,11 +1,23 @@
-"""The operational flags, which each recipe's `Args` inherits. The command line stays flat."""
+"""The operational flags, in groups that each recipe's `Args` inherits. The command line stays flat."""
 
+import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from utils.formats import Dialect
+from utils.sources import Source
+
+NAMES_DATA = "names a task or data"  # a run that is given such a flag does not take the demo's preset
+DataName = Annotated[str | None, NAMES_DATA]
+TaskName = Annotated[str, NAMES_DATA]
 Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+GroupSize = Annotated[int, Field(ge=2)]  # an episode's baseline is its group's mean
+Temperature = Annotated[float, Field(ge=0.01)]  # vLLM would raise a lower one, and the trainer would not
+DualClip = Annotated[float, Field(gt=1)]
 Decay = Literal["cosine", "linear", "sqrt", "none"]
 Tracker = Literal["wandb", "tensorboard", "mlflow", "swanlab"]
 
@@ -13,6 +25,8 @@ Tracker = Literal["wandb", "tensorboard", "mlflow", "swanlab"]
 @dataclass
 class RunFlags:
     """Where a run is stored, and how often."""
+
+    demo: ClassVar[str | None] = None  # the preset of a run that is given no task, data or preset
 
     config: str | None = None  # YAML or JSON preset of these flags; a flag beats the preset
     output_dir: str = "runs/run"  # folder for metrics, transcripts, checkpoints and the final model
@@ -32,28 +46,44 @@ class RunFlags:
 class DataFlags:
     """What to train and evaluate on, and for how long."""
 
-    total_steps: NonNegativeInt | None = None  # steps to train; 0 only evaluates (default: a short run, or --epochs)
-    epochs: PositiveFloat | None = None  # passes over the data; the earlier limit wins
-    dataset: str | None = None  # Hub id, file or folder to train on (default: built-in data)
-    eval_dataset: str | None = None  # the same for evaluation (default: rows held out of the training set)
+    total_steps: NonNegativeInt | None = None  # steps to train; 0 only evaluates (default: as --epochs allows)
+    epochs: PositiveFloat | None = None  # passes over the data; the earlier limit wins (default: 1, if there is none)
+    dataset: DataName = None  # Hub id, file or folder to train on (default: generated rows)
+    eval_dataset: DataName = None  # the same for evaluation (default: rows held out of the training set)
     dataset_subset: str | None = None  # subset of a Hub data set or of a folder, such as `main`
     eval_subset: str | None = None  # that of the evaluation set; "" is none (default: as --dataset-subset)
     dataset_revision: str | None = None  # revision of the training set on the Hub
     dataset_split: str = "train"  # split of the training set, on the Hub or in a folder
     eval_split: str = "test"  # split of the evaluation set, on the Hub or in a folder
-    eval_size: NonNegativeInt = 60  # most rows to evaluate on, and to hold out; 0 sets no limit
+    eval_size: NonNegativeInt = 200  # most rows to evaluate on, and to hold out; 0 sets no limit
     decimal_mark: Literal["auto", "point", "comma"] = "auto"  # of answers in a table with semicolons (auto: ask)
     tsv_quotes: Literal["auto", "quoting", "text"] = "auto"  # whether " wraps cells in a TSV file (auto: yes, or ask)
 
+    def source(self, name: str, split: str, subset: str | None = None, revision: str | None = None) -> Source:
+        return Source(name, split, subset, revision, Dialect(self.decimal_mark, self.tsv_quotes))
+
+    def training_source(self, name: str) -> Source:
+        return self.source(name, self.dataset_split, self.dataset_subset, self.dataset_revision)
+
+    def evaluation_source(self, name: str) -> Source:
+        subset = self.dataset_subset if self.eval_subset is None else self.eval_subset
+        return self.source(name, self.eval_split, subset or None)
+
+    def max_items(self, size: int) -> float:
+        """How many items a run may take of data that has `size`."""
+        if self.epochs is not None:
+            return math.ceil(self.epochs * size)
+        return size if self.total_steps is None else math.inf
+
 
 @dataclass
-class ModelFlags(RunFlags):
+class ModelFlags:
     """The model, and its memory in training."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Hub id or folder of a chat model, or a LoRA export
     chat_template: str | None = None  # Jinja file to use in place of the model's; the export keeps it
     chat_template_kwargs: tuple[str, ...] = ()  # its settings, such as enable_thinking=false; the export keeps them
-    max_model_len: PositiveInt = 1024  # longest sequence: prompt, replies and observations together
+    max_model_len: PositiveInt = 4096  # longest sequence: prompt, replies and observations together
     lora_rank: NonNegativeInt = 0  # rank of LoRA adapters on all linear layers; 0 trains every weight
     lora_alpha: PositiveFloat = 32.0  # the adapters are scaled by alpha / rank
     lora_targets: tuple[str, ...] = ()  # only these linear layers get adapters, such as q_proj v_proj
@@ -77,12 +107,12 @@ class ScheduleFlags:
 
 
 @dataclass
-class EngineFlags(ScheduleFlags, ModelFlags):
+class EngineFlags:
     """The engine that samples, and the sync of its weights."""
 
     rollout: Literal["auto", "colocate", "server", "transformers"] = "auto"  # sampler (auto: colocate if vLLM is there)
     engine_dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # the sampler's type (auto: as --dtype)
-    engine_memory_share: PositiveFloat | None = None  # vLLM's share of a GPU (default: what the trainer leaves)
+    engine_memory_share: PositiveShare | None = None  # vLLM's share of a GPU (default: what the trainer leaves)
     engine_cpu_cache_gb: PositiveFloat = 1.0  # size of vLLM's KV cache on a CPU
     enforce_eager: bool = False  # run vLLM without compilation and CUDA graphs; always so on a CPU
     prefix_caching: bool = True  # let vLLM reuse the KV cache of prefixes that it has seen
@@ -93,31 +123,60 @@ class EngineFlags(ScheduleFlags, ModelFlags):
     sync_interval: PositiveInt = 1  # steps between weight syncs; an evaluation or a checkpoint also syncs
     sync_bucket_mb: PositiveInt = 512  # size of one NCCL broadcast to the servers
     episode_timeout: PositiveFloat = 3600.0  # seconds that one batch of episodes may take
-    rollout_timeout: PositiveFloat | None = None  # seconds for one episode's own code, sampling aside (--task: 600)
+    rollout_timeout: PositiveFloat | None = 600.0  # seconds for one episode's own code, sampling aside
     max_concurrent_episodes: PositiveInt | None = None  # most that a rank plays at once (default: 1024 an engine)
     sync_timeout: PositiveFloat = 1200.0  # seconds that a weight sync, or the start of the engines, may take
     max_logprob_gap: PositiveFloat | None = None  # on-policy gap for the alarm (default: 0.005 in fp32, else 0.1)
     gap_per_lag: NonNegativeFloat = 0.5  # further gap allowed for each step that the sampler is behind
 
+    @property
+    def concurrency(self) -> int:
+        """The most episodes that a rank plays at once."""
+        return self.max_concurrent_episodes or 1024 * (len(self.server_url) or self.num_engines)
+
+    @property
+    def longest_wait(self) -> float:
+        """Seconds for which a rank may have to wait for the others."""
+        return self.episode_timeout + self.sync_timeout
+
 
 @dataclass
-class OverlapFlags(EngineFlags):
+class OverlapFlags:
     """Sampling while the trainer works."""
 
     overlap: bool = False  # let the servers sample the next batch while this one trains, one step behind
     free_running: bool = False  # let the servers sample without pause, and train on what is ready; beats --overlap
     max_staleness: NonNegativeInt = 2  # most steps that a group may lag, in --free-running
 
+    @property
+    def overlaps(self) -> bool:
+        return self.overlap or self.free_running
+
+
+@dataclass
+class SplitFlags(DataFlags):
+    """Which tasks are evaluated."""
+
+    eval_choice: Literal["sample", "first"] = "sample"  # the rows to take of an evaluation set above --eval-size
+
 
 @dataclass
 class TaskFlags:
-    """A task in a file of its own, in place of the recipe's."""
+    """The task file, and how its rows and the model's calls are read."""
 
-    task: str | None = None  # path of a task file, or the name of one in tasks/; see docs/own_task.md
-    task_args: tuple[str, ...] = ()  # arguments of its generate_rows, each as name=value
+    task: TaskName = "calculator"  # path of a task file, or the name of one in tasks/; see docs/own_task.md
+    task_args: tuple[str, ...] = ()  # arguments of its generate_rows and configure, each as name=value
+    question_column: str = "question"  # column that the task reads as `question`
+    answer_column: str = "answer"  # column that the task reads as `answer`
     tool_call_parser: str | None = None  # one of vLLM's, for the model's calls (default: the first that can read them)
     reasoning_parser: str | None = None  # one of vLLM's, for its reasoning (default: all up to </think>)
 
 
-def overlaps(args: RunFlags) -> bool:
-    return isinstance(args, OverlapFlags) and (args.overlap or args.free_running)
+@dataclass
+class TrainFlags(ScheduleFlags, ModelFlags, RunFlags):
+    """The groups that every recipe has."""
+
+
+@dataclass
+class RLFlags(EngineFlags, TrainFlags):
+    """The groups that every recipe that samples has."""

@@ -1,13 +1,20 @@
-"""This process's place among the ranks, and what they exchange."""
+"""This process: its place among the ranks, what they exchange, its share of the CPU, and its console."""
 
+import ctypes
 import functools
 import os
+import platform
+import re
+import sys
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from tqdm import tqdm
 
 from utils.errors import require
 
@@ -19,16 +26,15 @@ LOCAL_WORLD_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 DEVICE = torch.device("cuda", LOCAL_RANK) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors; torch reads it at its first one
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def join_ranks(timeout: float, core_share: float = 1.0) -> None:
     """Start torch.distributed, for one process too, so that there is one code path."""
-    from utils import console, cpu  # both import this module
-
     if _drop_launchers_fsdp_settings():
-        console.say("note: the FSDP settings of the accelerate config are not used; the recipe's flags set up FSDP")
-    cpu.use_cores(core_share)
-    cpu.tidy_heap()
+        say("note: the FSDP settings of the accelerate config are not used; the recipe's flags set up FSDP")
+    use_cores(core_share)
+    tidy_heap()
     if DEVICE.type == "cuda":
         require(torch.cuda.device_count() >= LOCAL_WORLD_SIZE, f"{LOCAL_WORLD_SIZE} ranks need a GPU each")
         torch.cuda.set_device(DEVICE)
@@ -83,3 +89,50 @@ def _all_gather(small: T) -> list[T]:
 def sum_over_ranks(values: dict[str, float]) -> dict[str, float]:
     shares = _all_gather(values)
     return {name: sum(share[name] for share in shares) for name in values}
+
+
+# ---- The console. Only rank 0 speaks. ----
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that data and model output cannot drive the terminal."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    if RANK == 0:
+        tqdm.write(printable(text))
+        sys.stdout.flush()
+
+
+def progress(items: Iterable[T], unit: str) -> Iterable[T]:
+    return tqdm(items, unit=" " + unit, disable=None, leave=False, delay=2)
+
+
+# ---- What training on a CPU needs beyond torch's defaults ----
+
+
+def cpu_cores() -> int:
+    """Physical cores that this process may use."""
+    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if not hasattr(os, "sched_getaffinity"):  # macOS
+        return physical
+    return min(physical, len(os.sched_getaffinity(0)))
+
+
+def use_cores(share: float) -> None:
+    """Divide a share of the cores among this node's ranks. The launcher gives each one thread unless the user chose."""
+    if int(os.environ.get("OMP_NUM_THREADS") or 1) == 1:
+        cores = int(cpu_cores() * share)
+        torch.set_num_threads(max(1, cores // LOCAL_WORLD_SIZE))
+
+
+def tidy_heap() -> None:
+    """Call once a pass. By default malloc returns each freed tensor to the kernel, and faulting its pages in again can
+    take half of a CPU step. So all but the largest stay in the heap, and its holes are returned only here.
+    """
+    if DEVICE.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**24)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
+        libc.malloc_trim(0)

@@ -17,8 +17,8 @@ import torch.distributed as dist
 import transformers
 
 from utils import job
-from utils.console import printable
 from utils.errors import RunError
+from utils.job import printable
 
 on_abort: list[Callable[[], str]] = []  # each cleans something up and returns lines for the last message
 _aborting = threading.Lock()
@@ -119,7 +119,9 @@ def run_program(main: Callable[[], object]) -> None:
         abort(f"error: {error}")
     except BrokenPipeError:  # as in `--inspect | head`
         abort("Stopped: the output was closed.", 128 + signal.SIGPIPE)
-    except Exception:
+    except SystemExit:
+        raise
+    except BaseException:
         abort(f"error on rank {job.RANK}:\n{traceback.format_exc()}")
     if dist.is_initialized():
         dist.barrier()

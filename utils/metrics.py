@@ -60,22 +60,6 @@ def eval_metrics(episodes: list[Episode]) -> dict[str, float]:
     }
 
 
-def pass_at_k_metrics(sets: dict[str, list[list[Episode]]], k: int) -> dict[str, float]:
-    """avg@k and pass@k of each named set of groups. An episode that failed counts as wrong."""
-    metrics = {}
-    for name, groups in sets.items():
-        metrics[f"eval/{name}/avg@{k}"] = fmean(episode.correct for group in groups for episode in group)
-        metrics[f"eval/{name}/pass@{k}"] = fmean(any(episode.correct for episode in group) for group in groups)
-    episodes = [episode for groups in sets.values() for group in groups for episode in group]
-    return metrics | {
-        "eval/accuracy": fmean(metrics[f"eval/{name}/avg@{k}"] for name in sets),
-        "eval/failures": sum(episode.failed for episode in episodes),
-        "eval/truncated": fmean(episode.truncated for episode in episodes),
-        "eval/n": len(episodes) // k,
-        **task_metrics(episodes, "eval/"),
-    }
-
-
 def update_metrics(updates: list[dict[str, float]]) -> dict[str, float]:
     """One step's metrics, from those of its optimizer updates."""
     if not updates or "loss" not in updates[0]:  # every episode failed before its first turn

@@ -2,36 +2,27 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from utils import job
-from utils.checkpoint import Checkpoints, weights_digest
+from utils import job, migration
+from utils.checkpoint import Checkpoints, require_resumable, weights_digest
 from utils.config import settings
-from utils.console import say
 from utils.episodes import Episode
 from utils.errors import RunError, require
-from utils.flags import DataFlags, EngineFlags, ModelFlags, overlaps
-from utils.health import FailureWatch, LearningWatch
+from utils.flags import ScheduleFlags, TrainFlags
+from utils.job import say
 from utils.logger import Logger, claim_folder, last_logged_step
-from utils.seeds import seed_everything, shuffled_index
-from utils.timing import Stopwatch
+from utils.seeds import derive_seed, seed_everything, shuffled_index
 
 T = TypeVar("T")
 ALWAYS_FIXED = ("model", "lora_rank", "lora_alpha", "lora_targets", "seed")
 EVAL_TRANSCRIPTS = 8
-
-
-def open_folder(args: ModelFlags) -> Path:
-    """Claim the output folder, and join the other ranks."""
-    folder = claim_folder(args.output_dir, args.resume)
-    timeout = args.episode_timeout + args.sync_timeout if isinstance(args, EngineFlags) else 3600
-    job.join_ranks(timeout, core_share=0.5 if overlaps(args) else 1.0)
-    return folder
 
 
 class Run:
@@ -39,44 +30,46 @@ class Run:
 
     def __init__(
         self,
-        args: ModelFlags,
-        fingerprints: dict[str, int],
-        size: int = 0,
+        args: TrainFlags,
+        script: str,
+        data: tuple[Any, ...],
         batch_size: int = 1,
+        max_steps: int | None = None,
+        max_items: float = math.inf,
+        task_file: Path | None = None,
         fixed: Collection[str] = (),
-        state: dict[str, Any] | None = None,
-        max_steps: float = math.inf,
     ) -> None:
-        """The data has `size` items. A resume may change neither its `fingerprints` nor the flags in `fixed`.
-
-        `state` holds the first values of what else the recipe wants back from a checkpoint.
-        """
+        """A resume may change neither the `repr` of `data` nor the flags in `fixed`. The two files are copied."""
         self.args, self.batch_size = args, batch_size
-        self.folder = open_folder(args)
-        identity = settings(args) | fingerprints | {"model_weights": weights_digest(args.model)}
-        unchanging = [*ALWAYS_FIXED, *fixed, *fingerprints]
-        if args.lora_rank:  # a checkpoint holds only the adapters
-            unchanging.append("model_weights")
-        self.checkpoints = Checkpoints(self.folder, args.keep_checkpoints, identity, unchanging)
-        stored = self.checkpoints.newest_state() if args.resume else None
-        self.resumed = stored is not None
-        self.state: dict[str, Any] = {"step": 0, "cursor": 0, "strikes": {"gap": 0, "gradient": 0}}
-        self.state |= (state or {}) | (stored or {})
+        self.max_steps = math.inf if max_steps is None else max_steps
+        self.max_cursor = max_items
+        self.stop_cause: str | None = None
+        self.folder = claim_folder(args.output_dir, args.resume)
+        identity = settings(args) | {"fingerprint": derive_seed(*data), "model_weights": weights_digest(args.model)}
+        first_format = migration.first_format(self.folder) if args.resume else migration.FORMAT
+        self.checkpoints = Checkpoints(self.folder, args.keep_checkpoints, identity, first_format)
+
+        self.state: dict[str, Any] = {"step": 0, "cursor": 0}  # what a recipe adds comes back from a checkpoint
+        self.lost_tensors: list[str] = []
+        newest = self.checkpoints.newest() if args.resume else None
+        self.resumed = newest is not None
+        if newest:
+            path, stored = newest
+            migration.upgrade(stored, identity, data)
+            unchanging = [*ALWAYS_FIXED, *fixed]
+            if args.lora_rank:  # a checkpoint holds only the adapters
+                unchanging.append("model_weights")
+            require_resumable(path, stored["settings"], identity, unchanging)
+            say(f"Resuming from {path}")
+            self.state, self.lost_tensors = stored["state"], stored.get("lost_tensors", [])
         self.step: int = self.state.pop("step")
         self.cursor: int = self.state.pop("cursor")
-
-        self.max_steps, self.max_cursor = max_steps, math.inf
-        if isinstance(args, DataFlags) and args.total_steps is not None:
-            self.max_steps = args.total_steps
-        if isinstance(args, DataFlags) and args.epochs is not None:
-            self.max_cursor = math.ceil(args.epochs * size)
         self._plan()
 
         self._protect_final_model()
         first_step = self.step + 1 if self.resumed else 0
-        self.logger = Logger(self.folder, args, first_step, self.planned_steps)
-        self.watch = LearningWatch(args)
-        self.failures = FailureWatch(args.patience)
+        self.logger = Logger(self.folder, args, first_step, self.planned_steps, script, task_file)
+        self.shown_traceback = False
         self.evaluated: list[Episode] = []
         self._begin_step()
 
@@ -87,6 +80,10 @@ class Run:
             raise RunError(f"{problem}: raise --total-steps, or move final/ away")
 
     # ---- Position ----
+
+    def stop(self, cause: str) -> None:
+        """Make this step the last. It is still saved, and `finish` then raises."""
+        self.stop_cause = cause
 
     def next_step(self) -> bool:
         """Begin another step, unless a limit is reached."""
@@ -136,7 +133,7 @@ class Run:
     @property
     def last(self) -> bool:
         at_a_limit = self.step >= self.max_steps or self.cursor >= self.max_cursor
-        return at_a_limit or self.failures.cause is not None
+        return at_a_limit or self.stop_cause is not None
 
     def due(self, interval: int) -> bool:
         return interval > 0 and (self.last or self.step % interval == 0)
@@ -150,11 +147,9 @@ class Run:
     def saves(self) -> bool:
         return self.due(self.args.save_interval)
 
-    @property
-    def syncs(self) -> bool:
+    def syncs(self, interval: int) -> bool:
         """A resume starts with the engine in sync, so the step after a save must too."""
-        assert isinstance(self.args, EngineFlags)
-        return self.evaluates or self.saves or self.step % self.args.sync_interval == 0
+        return self.evaluates or self.saves or self.step % interval == 0
 
     # ---- Logs ----
 
@@ -177,16 +172,23 @@ class Run:
     def record_evaluation(self, metrics: dict[str, float], episodes: list[Episode]) -> None:
         self.metrics |= metrics
         self.evaluated = episodes
-        self.failures.report(episodes, "count as wrong in the evaluation")
+        self._report_failures(episodes, "count as wrong in the evaluation")
         self.samples += [episode.transcript("eval") for episode in episodes[:EVAL_TRANSCRIPTS]]
 
     def log(self) -> None:
         ranked = sorted((episode for episode in self.episodes if not episode.failed), key=lambda one: one.reward)
         extremes = [episode.transcript("train") for episode in ranked[-1:] + ranked[:1]]
         self.logger.log(self.step, self.metrics, self.samples, extremes)
-        if self.step > 0:
-            self.failures.check(self.episodes)
-            self.watch.check(self.step, self.metrics, self.episodes)
+        self._report_failures(self.episodes, "were left out")
+
+    def _report_failures(self, episodes: list[Episode], outcome: str) -> None:
+        failures = [episode for episode in episodes if episode.failed]
+        if failures:
+            say(f"warning: {len(failures)} of {len(episodes)} episodes failed, and {outcome}: {failures[0].error}")
+        tracebacks = [episode.info["traceback"] for episode in failures if "traceback" in episode.info]
+        if tracebacks and not self.shown_traceback:
+            say(tracebacks[0])
+            self.shown_traceback = True
 
     # ---- Storage ----
 
@@ -195,12 +197,68 @@ class Run:
         self.checkpoints.save(self.step, tensors, state, best)
 
     def restore(self, tensors: dict[str, torch.Tensor]) -> None:
-        self.checkpoints.load(self.step, tensors)
+        kept = {name: tensor for name, tensor in tensors.items() if name not in self.lost_tensors}
+        self.checkpoints.load(self.step, kept)
 
     def finish(self) -> None:
-        """Raises where failures have ended the run early, once its last step is saved."""
+        """Raises where the run was stopped early, once its last step is saved."""
         self.checkpoints.wait()
-        require(self.failures.cause is None, str(self.failures.cause))
+        require(self.stop_cause is None, str(self.stop_cause))
         self.logger.close()
         if self.evaluated:
             say(f"\nA held-out episode:\n{self.evaluated[-1]}")
+
+
+class Stopwatch:
+    """`with clock("time/train"):` adds the block's seconds to `times`."""
+
+    def __init__(self) -> None:
+        self.start = time.perf_counter()
+        self.times: dict[str, float] = {}
+
+    def elapsed(self) -> float:
+        if job.DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - self.start
+
+    @contextlib.contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        before = self.elapsed()
+        yield
+        self.times[name] = self.times.get(name, 0.0) + self.elapsed() - before
+
+
+# ---- The learning rate ----
+
+
+def learning_rate(args: ScheduleFlags, peak: float, step: int, total_steps: int) -> float:
+    """Warm-up, plateau and decay. `step` counts from 1, and the last step is one short of the decay's end."""
+    if step <= args.warmup_steps:
+        return peak * step / args.warmup_steps
+    decay_steps = total_steps - args.warmup_steps
+    if args.decay_share is not None:
+        decay_steps = min(decay_steps, round(total_steps * args.decay_share))
+    decay_start = total_steps - decay_steps
+    progress = max(0, step - 1 - decay_start) / max(decay_steps, 1)
+    if args.decay == "cosine":
+        factor = (1 + math.cos(math.pi * progress)) / 2
+    elif args.decay == "linear":
+        factor = 1 - progress
+    elif args.decay == "sqrt":
+        factor = 1 - progress**0.5
+    else:
+        factor = 1
+    return peak * (args.min_lr_factor + (1 - args.min_lr_factor) * factor)
+
+
+def follow_schedule(
+    args: ScheduleFlags, optimizer: torch.optim.Optimizer, step: int, total_steps: int
+) -> dict[str, float]:
+    """Set the step's rate, and return it as a metric. The peak is the rate that the optimizer was made with."""
+    peak = optimizer.defaults["lr"]
+    if peak == 0 and step == 1:
+        say("warning: the weights do not change: raise --learning-rate, which is 0")
+    rate = learning_rate(args, peak, step, total_steps)
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+    return {"learning_rate": rate}

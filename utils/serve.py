@@ -28,10 +28,16 @@ def main() -> None:
     flags = ["--host=127.0.0.1", "--logprobs-mode=processed_logprobs", "--generation-config=vllm"]
     flags += ["--language-model-only"]
     if current_platform.is_cpu():
-        flags += ['--weight-transfer-config={"backend": "gloo"}', "--worker-extension-cls=utils.vllm_cpu.Extension"]
+        flags += [
+            '--weight-transfer-config={"backend": "gloo"}',
+            "--worker-extension-cls=runtime.engine.vllm_cpu.Extension",
+        ]
         flags += ["--no-enable-chunked-prefill"]  # a seeded request that is split crashes the engine
     else:
-        flags += ['--weight-transfer-config={"backend": "nccl"}', "--worker-extension-cls=utils.vllm_worker.Extension"]
+        flags += [
+            '--weight-transfer-config={"backend": "nccl"}',
+            "--worker-extension-cls=runtime.engine.vllm_worker.Extension",
+        ]
     sys.argv[1:1] = flags  # first, so that the user's own flags win
     serve()
 

@@ -1,18 +1,88 @@
 """What a `--dataset` names: a file, a folder of files, a folder that `datasets` saved, or a Hub id."""
 
+import hashlib
 import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from utils.errors import RunError, require
-from utils.files import suffix
-from utils.row_formats import SUFFIXES
+from utils.files import open_bytes, suffix
+from utils.formats import SUFFIXES, Dialect, Located, column_key, file_rows, own_fields
 
 SPLIT_NAMES = re.compile(
     r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing|uation)?(?:sets?|data|s)?(?![a-z])"
 )
 SAME_SPLIT = {"valid": "validation", "val": "validation"}
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+
+
+@dataclass
+class Source:
+    name: str
+    split: str = "train"
+    subset: str | None = None
+    revision: str | None = None
+    dialect: Dialect = field(default_factory=Dialect)
+    remarks: list[str] = field(default_factory=list)  # what reading it has shown, for the user
+
+    def rows(self, columns: Collection[str] = (), unnamed: Sequence[str] = ()) -> Iterator[Located]:
+        """Each row after its place, with its column names in lower case.
+
+        `columns` are names that a table's header may hold: they tell it from a title. `unnamed` are the columns of a
+        table that has no header.
+        """
+        for place, row in self._written_rows(columns, unnamed):
+            if isinstance(row, dict):
+                row = {column_key(name): value for name, value in row.items()}
+            yield place, row
+
+    def _written_rows(self, columns: Collection[str], unnamed: Sequence[str]) -> Iterator[Located]:
+        files = self.files()
+        if files is None:
+            for number, row in enumerate(self.load_dataset(), 1):
+                yield f"row {number}", own_fields(row, self._remark)
+            return
+        folder = Path(self.name).expanduser()
+        if folder.is_dir():
+            left_out = set(visible_files(folder)) - set(files)
+            for verb, chosen in (("read", files), ("left out", sorted(left_out))):
+                if chosen:
+                    self._remark(f"{verb}: {', '.join(str(file.relative_to(folder)) for file in chosen)}")
+        for path in files:
+            yield from file_rows(path, columns, unnamed, self.dialect, self._remark)
+
+    def _remark(self, text: str) -> None:
+        if text not in self.remarks:
+            self.remarks.append(text)
+
+    def files(self) -> list[Path] | None:
+        return local_files(self.name, self.split, self.subset)
+
+    def load_dataset(self) -> Any:
+        import datasets
+
+        path = Path(self.name).expanduser()
+        try:
+            if path.is_dir():
+                saved = datasets.load_from_disk(path)
+                return saved[self.split] if isinstance(saved, dict) else saved
+            return datasets.load_dataset(self.name, self.subset, split=self.split, revision=self.revision)
+        except Exception as error:  # datasets raises a dozen unrelated types for a wrong name, split or login
+            problem = f"{self.name} is no local file, and split {self.split!r} did not load as a data set"
+            raise RunError(f"{problem}: {error}") from error
+
+    def digest(self) -> str:
+        """Follows the content: it changes if a file is edited, and not if it is moved."""
+        files = self.files()
+        if files is None:
+            return self.load_dataset()._fingerprint
+        digest = hashlib.sha256()
+        for path in files:
+            with open_bytes(path) as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
+        return digest.hexdigest()
 
 
 def local_files(source: str, split: str, subset: str | None = None) -> list[Path] | None:
@@ -76,15 +146,3 @@ def _saved_by_datasets(folder: Path) -> bool:
     if (folder / "dataset_dict.json").exists():
         return True
     return (folder / "dataset_info.json").exists() and any(folder.glob("*.arrow"))
-
-
-def load_dataset(source: str, split: str, subset: str | None, revision: str | None) -> Any:
-    import datasets
-
-    try:
-        if Path(source).expanduser().is_dir():
-            saved = datasets.load_from_disk(Path(source).expanduser())
-            return saved[split] if isinstance(saved, dict) else saved
-        return datasets.load_dataset(source, subset, split=split, revision=revision)
-    except Exception as error:  # datasets raises a dozen unrelated types for a wrong name, split or login
-        raise RunError(f"{source} is no local file, and split {split!r} did not load as a data set: {error}") from error

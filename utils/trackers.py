@@ -1,17 +1,17 @@
-"""mlflow and swanlab, through `accelerate.tracking`. Each has a thread of its own, so an outage holds no step up."""
+"""mlflow and swanlab. Each has a thread of its own, so an outage holds no step up."""
 
-import logging
+import os
 import queue
 import re
 import threading
 from pathlib import Path
-from typing import Any
 
 from utils.config import settings
-from utils.console import say
 from utils.errors import import_extra
+from utils.files import write_atomically
+from utils.flags import RunFlags
+from utils.job import say
 from utils.lifetime import on_abort
-from utils.storage import write_atomically
 
 CLOSE_SECONDS, ABORT_SECONDS = 60, 5
 
@@ -22,10 +22,10 @@ def _plain(name: str) -> str:
 
 
 class Tracker:
-    def __init__(self, kind: str, folder: Path, args: Any, run_id: str) -> None:
+    def __init__(self, kind: str, folder: Path, args: RunFlags, run_id: str) -> None:
         self.library = import_extra(kind, extra=kind)
         self.kind, self.folder, self.args, self.run_id = kind, folder, args, run_id
-        self.tracker: Any = None
+        self.started = False
         self.steps: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
         self.logged = self.delivered = 0
         self.crashed = False
@@ -55,8 +55,13 @@ class Tracker:
         while item := self.steps.get():
             step, metrics = item
             try:
-                self.tracker = self.tracker or self._start()
-                self.tracker.log(metrics, step=step)
+                if not self.started:
+                    self._start()
+                    self.started = True
+                if self.kind == "mlflow":
+                    self.library.log_metrics(metrics, step=step)
+                else:
+                    self.library.log(metrics, step=step)
                 self.delivered += 1
                 was_working = True
             except Exception as error:  # each back end has errors of its own
@@ -64,31 +69,25 @@ class Tracker:
                     say(f"warning: {self.kind} did not take step {step}, and the run goes on: {error}")
                 was_working = False
         try:
-            if self.tracker and self.kind == "mlflow":
+            if self.started and self.kind == "mlflow":
                 self.library.end_run("FAILED" if self.crashed else "FINISHED")
-            elif self.tracker:
+            elif self.started:
                 self.library.finish(state="crashed" if self.crashed else "success")
         except Exception as error:
             say(f"warning: {self.kind} was not told that the run has ended: {error}")
 
-    def _start(self) -> Any:
-        from accelerate import tracking
-
-        vars(tracking)["logger"] = logging.getLogger(tracking.__name__)  # its own raises without an Accelerator
-        project = re.sub(r"[^A-Za-z0-9_.+-]", "_", self.args.project)  # swanlab's rule, and safe in mlflow's query
+    def _start(self) -> None:
+        project = re.sub(r"[^A-Za-z0-9_.+-]", "_", self.args.project)  # swanlab's rule
         name = self.args.run_name or self.folder.name
         if self.kind == "swanlab":
-            options = {"name": name, "id": self.run_id, "resume": "allow", "log_dir": str(self.folder / "swanlab")}
-            tracker: Any = tracking.SwanLabTracker(project, config=settings(self.args), **options)
-            tracker.start()
-            return tracker
+            options = {"id": self.run_id, "resume": "allow", "log_dir": str(self.folder / "swanlab")}
+            self.library.init(project=project, name=name, config=settings(self.args), **options)
+            return
         id_file = self.folder / f"mlflow_{self.run_id}.txt"  # mlflow chooses its own id
         known_id = id_file.read_text() if id_file.exists() else None
         self.library.end_run("FAILED")  # of a start that was broken off
-        tracker = tracking.MLflowTracker(project, run_id=known_id, run_name=name)
-        tracker.main_process_only = False  # or accelerate would set up ranks of its own
-        tracker.start()
-        write_atomically(id_file, tracker.active_run.info.run_id)
+        self.library.set_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME", project))
+        run = self.library.start_run(run_id=known_id, run_name=name)
+        write_atomically(id_file, run.info.run_id)
         if not known_id:  # mlflow refuses to change a parameter
             self.library.log_params(settings(self.args))
-        return tracker

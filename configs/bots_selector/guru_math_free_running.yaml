@@ -22,6 +22,7 @@ epochs: 1
 tasks_per_step: 16
 group_size: 8
 temperature: 1.0
+max_turns: 2
 max_response_tokens: 16384
 max_model_len: 24576
 learning_rate: 1.0e-6

@@ -6,6 +6,7 @@ group_size: 8
 temperature: 1.0
 max_turns: 2
 max_response_tokens: 20
+max_model_len: 1024
 learning_rate: 1.0e-5
 warmup_steps: 3
 decay: cosine

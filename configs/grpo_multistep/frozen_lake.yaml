@@ -6,6 +6,7 @@ group_size: 8
 temperature: 1.0
 max_turns: 8
 max_response_tokens: 6
+max_model_len: 1024
 learning_rate: 2.0e-5
 adam_betas: [0.9, 0.999]
 microbatch_tokens: 1024

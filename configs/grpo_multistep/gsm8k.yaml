@@ -1,5 +1,6 @@
 # GSM8K with a calculator, on one or more 80 GB GPUs with vLLM in each rank. Not yet run on a GPU.
 model: ${oc.env:MODEL,Qwen/Qwen2.5-1.5B-Instruct}
+task: calculator
 dataset: openai/gsm8k
 eval_dataset: openai/gsm8k
 dataset_subset: main

@@ -1,6 +1,7 @@
 # Eight GPUs as four trainer ranks and four vLLM servers that sample one step ahead. Not yet run on a GPU.
 # accelerate launch --config_file configs/accelerate/gpus.yaml --num_processes 4 grpo_multistep.py --config <this file>
 model: ${oc.env:MODEL,Qwen/Qwen3-4B}
+task: calculator
 dataset: openai/gsm8k
 eval_dataset: openai/gsm8k
 dataset_subset: main

@@ -13,3 +13,5 @@ max_response_tokens: 128
 max_model_len: 2048
 learning_rate: 3.0e-6
 adam_betas: [0.9, 0.999]
+eval_size: 60
+eval_interval: 15

@@ -1,4 +1,4 @@
-# The usual settings for a model of 1 to 8B. Not yet run on a GPU.
+# A model of 1 to 8B, with a GPU's batch and memory settings. Not yet run on a GPU.
 # accelerate launch mix_chord.py --config <this file> --dataset toolace.json
 model: ${oc.env:MODEL,Qwen/Qwen2.5-1.5B-Instruct}
 
@@ -7,19 +7,11 @@ mu_peak: 0.1
 mu_valley: 0.1
 expert_ratio: 0.2
 
-epochs: 1
 tasks_per_step: 64
-group_size: 8
-temperature: 1.0
-max_response_tokens: 1024
 max_model_len: 8192
-
-learning_rate: 1.0e-6  # with --lora-rank, about ten times this
-adam_betas: [0.9, 0.999]
 
 microbatch_tokens: 16384
 logit_chunk_tokens: 2048
 gradient_checkpointing: true
-eval_size: 200
 eval_interval: 20
 save_interval: 20

@@ -9,6 +9,13 @@ subgraph: generate
 seed_tasks: 16
 generated_tasks: 24
 
+world: typed
+validity_weight: 0.45
+hardness_weight: 0.2
+diversity_weight: 0.15
+consistency_weight: 0.2
+hardness_samples: 4
+
 steps_per_phase: 64
 learning_rate: 3.0e-6
 max_response_tokens: 192
@@ -30,6 +37,7 @@ std_level: none
 aggregation: token-mean
 max_model_len: 2048
 warm_start_steps: 40
+warm_start_batch_size: 4
 warm_start_learning_rate: 2.0e-5
 eval_interval: 128
 save_interval: 50

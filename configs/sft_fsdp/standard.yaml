@@ -1,12 +1,10 @@
-# The usual settings for a model of 1 to 8B. Not yet run on a GPU.
+# A model of 1 to 8B, with a GPU's batch and memory settings. Not yet run on a GPU.
 # accelerate launch sft_fsdp.py --config <this file> --dataset chats.jsonl
 model: ${oc.env:MODEL,Qwen/Qwen2.5-1.5B-Instruct}
 
 epochs: 2
 batch_size: 128
-max_model_len: 4096
 
-learning_rate: 1.0e-5  # with --lora-rank, about ten times this
 warmup_steps: 20
 min_lr_factor: 0.1
 weight_decay: 0.0

@@ -1,0 +1,1 @@
+"""What transformers and vLLM lack for training. No method lives here."""

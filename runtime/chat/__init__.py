@@ -1,0 +1,1 @@
+"""Between text and tokens: chat templates, masks, replies and tool calls."""

@@ -1,0 +1,244 @@
+"""Messages rendered under the model's template and tokenised, with a mask on what the assistant wrote.
+
+What is trained is checked against what was written: a reply's text, reasoning and calls, and then a stop token. What
+a user should know about a row is added to its `notes`.
+"""
+
+import bisect
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from runtime.chat.template import BREAK, MAX_TEXT_CHARS, Chat, TemplateRefusal
+from utils.chat import Message
+from utils.data import UnusableRow, keeping_indent
+from utils.episodes import Row
+from utils.job import say
+
+Example = tuple[list[int], list[bool]]  # tokens, and whether each is trained
+Span = tuple[int, int]  # start and end, in characters
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+def trained_positions(trained: list[bool]) -> list[int]:
+    return [position for position, is_trained in enumerate(trained) if is_trained]
+
+
+def text_example(chat: Chat, text: str, notes: set[str], prompt: str = "") -> Example:
+    """Plain text, all of it trained, after a prompt that is not."""
+    tokenizer = chat.tokenizer
+    text, prompt = _escaped(chat, text, notes), _escaped(chat, prompt, notes)
+    adds_bos = tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id]
+    if adds_bos and not (prompt + text).startswith(tokenizer.bos_token):
+        prompt = tokenizer.bos_token + prompt
+    if tokenizer.eos_token and not text.rstrip().endswith(tokenizer.eos_token):
+        text += tokenizer.eos_token
+    return _mask(chat, prompt + text, [(len(prompt), len(prompt + text))])
+
+
+def _escaped(chat: Chat, value: Any, notes: set[str]) -> Any:
+    """With a note if that breaks up a special token."""
+    if chat.keeps_special_tokens:
+        return value
+    escaped = chat.escape(value)
+    if escaped != value and chat.special.search(repr(value)):
+        notes.add("special tokens are spelt out, and read as text; for trusted data, SFT has --keep-special-tokens")
+    return escaped
+
+
+def reply_examples(
+    chat: Chat, messages: list[Message], tools: list[dict[str, Any]], notes: set[str], as_sampled: bool = False
+) -> list[Example]:
+    """The conversation, with loss on each reply whose weight is not 0.
+
+    Usually one example holds all replies. Where the template rewrites earlier turns, as Qwen3's does, a reply that
+    reads differently later on gets an example of its own, as the model would have seen it. `as_sampled` insists on
+    the very prompt that a rollout would have.
+    """
+    messages = _escaped(chat, messages, notes)
+    escaped_tools = _escaped(chat, tools, notes) or None
+    spans: dict[str, list[Span]] = {}  # of the replies, by the text that holds them
+    for index in reversed(range(1, len(messages))):  # from the end, so that a reply can join a longer text
+        message = messages[index]
+        if message["role"] != "assistant" or message.get("weight") == 0:
+            continue
+        text, start = _whole_reply(chat, messages[: index + 1], escaped_tools, as_sampled, notes)
+        for longer_text in spans:
+            if longer_text.startswith(text):
+                spans[longer_text].append((start, len(text)))
+                break
+        else:
+            spans[text] = [(start, len(text))]
+    if not spans:
+        raise UnusableRow("no reply to train on")
+    if messages[0]["role"] == "assistant" and messages[0].get("weight") != 0:
+        notes.add("a reply opens the conversation, and is not trained")
+    return [_mask(chat, text, spans[text]) for text in reversed(spans)]
+
+
+def _whole_reply(chat: Chat, messages: list[Message], tools: Any, as_sampled: bool, notes: set[str]) -> tuple[str, int]:
+    """The first way of rendering the last message that keeps all of it."""
+    reply = messages[-1]
+    problem = "the model's chat template drops part of a reply"
+    for render in (render_last_reply, _prompt_plus_reply):
+        for candidate in _spellings(chat, messages):
+            try:
+                text, start = render(chat, candidate, tools, as_sampled)
+            except TemplateRefusal as refusal:
+                problem = str(refusal) if render is render_last_reply else problem
+                continue
+            if _holds(text[start:], reply):
+                if render is _prompt_plus_reply:
+                    notes.add("the template changes a reply, so it is trained as its prompt and then its own text")
+                return text, start
+    raise UnusableRow(problem)
+
+
+def _reasoning(message: Message) -> str:
+    return next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), "")
+
+
+def _spellings(chat: Chat, messages: list[Message]) -> Iterator[list[Message]]:
+    """The conversation as it is, and then in other forms that a template may want."""
+    yield messages
+    *history, reply = messages
+    if reasoning := _reasoning(reply):
+        yield [*history, reply | dict.fromkeys(REASONING_KEYS, reasoning)]
+        plain = {key: value for key, value in reply.items() if key not in REASONING_KEYS}
+        yield [*history, plain | {"content": f"<think>\n{reasoning}\n</think>\n\n{reply['content']}"}]
+    if any(message.get("tool_calls") for message in messages):
+        yield _with_call_ids(messages)
+
+
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Nine characters each, as Mistral's templates demand. Results answer the calls in order."""
+    numbered, open_ids = [], []
+    for index, message in enumerate(messages):
+        if message.get("tool_calls"):
+            open_ids = [f"c{index:04}{number:04}" for number in range(len(message["tool_calls"]))]
+            calls = [call | {"id": name} for call, name in zip(message["tool_calls"], open_ids, strict=True)]
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool" and open_ids:
+            message = message | {"tool_call_id": open_ids.pop(0)}
+        numbered.append(message)
+    return numbered
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """The keys and the texts in a call's arguments."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        for item in value:
+            yield from _strings(item)
+    elif isinstance(value, str):
+        yield value.strip()
+
+
+def _holds(span: str, reply: Message) -> bool:
+    first, *others = re.split("</?think>", reply["content"])  # templates lay a thought out in their own way
+    if any(
+        piece not in span for piece in [keeping_indent(first), *(text.strip() for text in [*others, _reasoning(reply)])]
+    ):
+        return False
+    functions = [call["function"] for call in reply.get("tool_calls", [])]
+    names = [function["name"] for function in functions]
+    if any(span.count(name) < names.count(name) for name in names):
+        return False
+    for text in _strings([function["arguments"] for function in functions]):
+        spellings = (text, json.dumps(text, ensure_ascii=False)[1:-1], json.dumps(text)[1:-1], repr(text)[1:-1])
+        if not any(spelling in span for spelling in spellings):
+            return False
+    return True
+
+
+def render_last_reply(chat: Chat, messages: list[Message], tools: Any, as_sampled: bool = False) -> tuple[str, int]:
+    """The text up to the last reply's stop token, and where that reply starts."""
+    text = chat.render(messages, prompt=False, tools=tools)
+    start = _prompt_length(chat, messages[:-1], tools, text, as_sampled)
+    searched_from = start
+    if chat.keeps_special_tokens:  # the reply itself may hold a stop token
+        content = messages[-1]["content"].strip()
+        searched_from = max(start, text.rfind(content) + len(content))
+    ends = [position + len(stop) for stop in chat.stop_texts if (position := text.find(stop, searched_from)) != -1]
+    if ends:
+        return text[: min(ends)], start
+    return text + chat.end_of_reply(calls_tool=bool(messages[-1].get("tool_calls"))), start
+
+
+def _prompt_length(chat: Chat, history: list[Message], tools: Any, text: str, as_sampled: bool) -> int:
+    """How much of `text` is the prompt. The reply is what rendering it adds to that."""
+    # Without thinking first: an empty think block that the template adds is part of the prompt, not of the reply.
+    settings: list[dict[str, bool]] = [{"enable_thinking": False}, {"enable_thinking": True}]
+    if as_sampled or "enable_thinking" in chat.template_kwargs:
+        settings = [{}]
+    for setting in settings:
+        prompt = chat.render(history, prompt=True, tools=tools, **setting)
+        if prompt and text.startswith(prompt):
+            return len(prompt)
+    raise TemplateRefusal("the model's chat template renders a reply differently from the prompt for it")
+
+
+def _prompt_plus_reply(chat: Chat, messages: list[Message], tools: Any, as_sampled: bool) -> tuple[str, int]:
+    """What a rollout would have been if the model had written this reply. Only the template can write a call."""
+    *history, reply = messages
+    prompt = chat.render(history, prompt=True, tools=tools)
+    text = reply["content"]
+    if reply.get("tool_calls") or (prompt.rstrip().endswith("</think>") and "</think>" in text):
+        raise TemplateRefusal("the reply does not fit its prompt")
+    if prompt.rstrip().endswith("<think>"):  # the prompt has opened a thought, which the reply must close
+        text = text.lstrip().removeprefix("<think>").lstrip("\n") if "</think>" in text else f"</think>\n\n{text}"
+    return prompt + text + chat.end_of_reply(), len(prompt)
+
+
+def agree_on_thinking(chat: Chat, rows: list[Row]) -> None:
+    """If most replies are trained after a prompt that turns thinking off, the export must prompt that way too."""
+    if "enable_thinking" in chat.template_kwargs or not chat.tokenizer.chat_template:
+        return
+    question = [{"role": "user", "content": "?"}]
+    usual = chat.render(question, prompt=True).rpartition("?")[2]
+    without = chat.render(question, prompt=True, enable_thinking=False).rpartition("?")[2]
+    prompts = [chat.decode(row.tokens[: row.trained[0]]) for row in rows]
+    if usual != without and 2 * sum(prompt.endswith(without) for prompt in prompts) > len(prompts):
+        chat.set_template_kwargs({"enable_thinking": False})
+        say("note: most replies have no reasoning, so the export keeps enable_thinking=false (--chat-template-kwargs)")
+
+
+def _mask(chat: Chat, text: str, spans: list[Span]) -> Example:
+    """Tokenise once, and mark the tokens that end within a span."""
+    text = text[:MAX_TEXT_CHARS]  # far past any --max-model-len, where it would be cut anyway
+    cuts = {0, len(text)}  # no token reaches across one
+    cuts.update(match.start() for match in re.finditer(BREAK, text))
+    for start, _ in spans:
+        # A reply's leading white space must not merge with the newline that ends its header.
+        if 0 < start < len(text) and text[start - 1 : start + 1].isspace():
+            cuts.add(start)
+
+    tokens: list[int] = []
+    token_ends: list[int] = []  # in characters
+    for start, end in itertools.pairwise(sorted(cuts)):
+        if text[start] == BREAK:
+            start += 1
+        piece = chat.tokenizer.backend_tokenizer.encode(text[start:end], add_special_tokens=False)
+        tokens += piece.ids
+        token_ends += [start + end_in_piece for _, end_in_piece in piece.offsets]
+    chat.require_embedded(tokens)
+
+    trained = [False] * len(tokens)
+    for start, end in spans:
+        first = bisect.bisect_right(token_ends, start)
+        after_last = bisect.bisect_right(token_ends, end)
+        trained[first:after_last] = [True] * (after_last - first)
+    return tokens, [False, *trained[1:]]  # nothing predicts the first token
+
+
+def marked(chat: Chat, row: Row) -> str:
+    """The row as text, with its trained tokens between « and »."""
+    trained = set(row.trained)
+    text = ""
+    for is_trained, positions in itertools.groupby(range(len(row.tokens)), key=lambda position: position in trained):
+        piece = chat.decode([row.tokens[position] for position in positions])
+        text += f"«{piece}»" if is_trained else piece
+    return text

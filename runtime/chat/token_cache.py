@@ -1,0 +1,111 @@
+"""Conversations tokenised once, into Arrow files that `datasets` maps into memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runtime.chat.conversations import COLUMNS, row_examples
+from runtime.chat.masking import Example
+from runtime.chat.template import Chat
+from utils.config import ROOT
+from utils.data import DataRow, UnusableRow, usable_rows
+from utils.errors import RunError
+from utils.formats import Located
+from utils.job import printable, progress, say
+from utils.seeds import derive_seed
+from utils.sources import Source
+
+
+def load_examples(
+    chat: Chat, source: Source, max_length: int, column: str | None, system_prompt: str | None
+) -> tuple[Any, str]:
+    """The tokenised data set, and the digest of its source."""
+    digest = source.digest()
+    rows = source.rows([column] if column else COLUMNS)
+    identity = (digest, source.dialect)
+    return tokenised(chat, rows, source.name, identity, max_length, column, system_prompt, source.remarks), digest
+
+
+def tokenised(
+    chat: Chat,
+    rows: Iterable[Located],
+    name: str,
+    identity: object,
+    max_length: int,
+    column: str | None,
+    system_prompt: str | None,
+    remarks: Sequence[str] = (),
+) -> Any:
+    """A `datasets.Dataset` of `tokens`, `trained`, `row`, and a `key` that repeats of a row share.
+
+    `identity` stands for the rows in the cache's key.
+    """
+    import datasets
+    from datasets import List, Value
+
+    options = (max_length, column, system_prompt)
+    fingerprint = f"{derive_seed(identity, name, options, _what_decides_tokens(chat)):x}"
+    cache = Path(datasets.config.HF_DATASETS_CACHE) / "cleanrft"
+    report_path = cache / f"{fingerprint}.txt"  # kept, so that a later run shows the skipped rows too
+    columns = {"tokens": List(Value("int32")), "trained": List(Value("bool"))}
+    features = datasets.Features(columns | {"row": Value("int64"), "key": Value("int64")})
+
+    def generate() -> Iterator[dict[str, Any]]:
+        report: list[str] = []
+        by_row = usable_rows(rows, lambda row: _examples(chat, row, *options), name, remarks, report.append)
+        usable = cut_rows = 0
+        for examples in progress(by_row, "rows"):
+            key = hash(tuple(examples[-1][0][:max_length]))  # that of integers is the same in every process
+            for tokens, trained in examples:
+                yield {"tokens": tokens[:max_length], "trained": trained[:max_length], "row": usable, "key": key}
+            usable += 1
+            cut_rows += any(len(tokens) > max_length for tokens, _ in examples)
+        if cut_rows:
+            report.append(f"  cut {cut_rows} at --max-model-len {max_length}")
+        if cut_rows > usable / 2:
+            report.append("warning: most rows were cut, and teach no end of a reply: raise --max-model-len")
+        report_path.write_text(printable("\n".join(report)), encoding="utf-8")
+
+    datasets.disable_progress_bars()
+    try:  # under a lock: one rank tokenises, and the others find it done
+        examples = datasets.Dataset.from_generator(generate, features, str(cache), fingerprint=fingerprint)
+        say(report_path.read_text(encoding="utf-8"))
+    except (OSError, datasets.exceptions.DatasetGenerationError) as error:
+        cause = error.__cause__ or error
+        if isinstance(cause, OSError):
+            raise RunError(f"the token cache cannot be written (HF_DATASETS_CACHE moves it): {cause}") from error
+        raise cause from None
+    return examples
+
+
+def _what_decides_tokens(chat: Chat) -> tuple[Any, ...]:
+    """Besides the data and the flags. The code is part of it, so an edit tokenises again."""
+    code = [path.read_bytes() for folder in ("utils", "runtime/chat") for path in sorted(ROOT.glob(f"{folder}/*.py"))]
+    tokenizer = chat.tokenizer
+    vocabulary = (tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, chat.embedded, chat.stop_ids)
+    return code, vocabulary, tokenizer.chat_template, chat.template_kwargs, chat.keeps_special_tokens
+
+
+def _examples(
+    chat: Chat, row: DataRow, max_length: int, column: str | None, system_prompt: str | None
+) -> list[Example]:
+    examples = row_examples(chat, row, column, system_prompt)
+    kept = [(tokens, trained) for tokens, trained in examples if any(trained[:max_length])]
+    if not kept:
+        raise UnusableRow(f"no reply begins within --max-model-len {max_length}")
+    if len(kept) < len(examples):
+        row.notes.add(f"a reply begins past --max-model-len {max_length}, and is not trained")
+    return kept
+
+
+def with_replies(examples: Any, indices: Iterable[int]) -> Iterator[tuple[list[int], list[range]]]:
+    """The tokens of each example, and the positions of each reply among them."""
+    batch = examples[[int(index) for index in indices]]
+    for tokens, in_reply in zip(batch["tokens"], batch["trained"], strict=True):
+        # The mask changes where a reply starts and where it ends. The padding gives each reply both.
+        changes = np.flatnonzero(np.diff([False, *in_reply, False]))
+        starts = changes[0::2]
+        ends = changes[1::2]
+        yield tokens, [range(start, end) for start, end in zip(starts, ends, strict=True)]

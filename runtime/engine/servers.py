@@ -1,0 +1,124 @@
+"""Starting vLLM servers beside the trainer, watching them, and stopping them."""
+
+import atexit
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from utils import job
+from utils.errors import RunError, require
+from utils.flags import EngineFlags
+from utils.lifetime import abort, on_abort
+
+# An engine that inherited these would try to join the trainer's process group.
+LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_", "ACCELERATE_")
+
+
+def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
+    try:
+        with socket.create_server((host, port)) as listener:
+            return listener.getsockname()[1]
+    except OSError as error:
+        raise RunError(f"port {port} on {host} is in use or not allowed: {error.strerror}") from error
+
+
+def spare_gpus(engines: int, tensor_parallel_size: int, taken: int = 0) -> list[str]:
+    """Each engine's CUDA_VISIBLE_DEVICES: the GPUs after those of this node's trainer ranks, and `taken` more."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else [str(index) for index in range(torch.cuda.device_count())]
+    spare = gpus[job.LOCAL_WORLD_SIZE :]
+    needed = taken + engines * tensor_parallel_size
+    require(
+        len(spare) >= needed,
+        f"the engines need {needed} GPUs, and {job.LOCAL_WORLD_SIZE} trainer ranks leave {len(spare)} of {len(gpus)}: "
+        "lower --num-processes of accelerate, or use --rollout colocate",
+    )
+    starts = range(taken, needed, tensor_parallel_size)
+    return [",".join(spare[start : start + tensor_parallel_size]) for start in starts]
+
+
+def device_settings(args: EngineFlags) -> dict[str, Any]:
+    """vLLM's settings for memory and compilation, which depend on the device."""
+    if job.DEVICE.type == "cuda":
+        share = args.engine_memory_share or (0.85 if args.rollout == "server" else 0.3)
+        return {"gpu_memory_utilization": share, "enforce_eager": args.enforce_eager}
+    return {
+        "kv_cache_memory_bytes": int(args.engine_cpu_cache_gb * 2**30),
+        "block_size": 32,  # small blocks let short prompts hit the prefix cache
+        "enable_chunked_prefill": False,  # a seeded request that is split crashes the engine
+        "enforce_eager": True,
+    }
+
+
+def start_servers(settings: dict[str, Any], count: int, first_port: int, log_folder: Path) -> list[str]:
+    """Start the servers and return their URLs at once, before they answer."""
+    gpus = spare_gpus(count, settings["tensor_parallel_size"]) if job.DEVICE.type == "cuda" else [""] * count
+    ports = [free_port(port=first_port + index if first_port else 0) for index in range(count)]
+    threads = max(1, torch.get_num_threads() * job.LOCAL_WORLD_SIZE // count)  # the trainer's share of the cores
+    urls = []
+    for index in range(count):
+        log = log_folder / f"engine_{index}.log"
+        urls.append(EngineProcess(settings, ports[index], gpus[index], threads, log).url)
+    return urls
+
+
+def _as_flag(name: str, value: Any) -> str:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    return f"--{flag}={value}"
+
+
+class EngineProcess:
+    """One server on loopback. If it is vital and exits by itself, the job ends with its last log lines."""
+
+    def __init__(
+        self, settings: dict[str, Any], port: int, gpus: str, threads: int, log: Path, vital: bool = True
+    ) -> None:
+        self.url, self.log, self.stopped = f"http://127.0.0.1:{port}", log, False
+        flags = [f"--port={port}", "--disable-uvicorn-access-log"]
+        flags += [_as_flag(name, value) for name, value in settings.items()]
+        env = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), env.get("PYTHONPATH")]))
+        env |= {"CLEANRFT_DIE_WITH_PARENT": "1", "OMP_NUM_THREADS": str(threads), "VLLM_HOST_IP": "127.0.0.1"}
+        if gpus:
+            env["CUDA_VISIBLE_DEVICES"] = gpus
+        with log.open("w") as output:  # a session of its own lets one signal reach all of vLLM's processes
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "utils.serve", *flags],
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        atexit.register(self.stop)
+        on_abort.append(self._stop_and_report)
+        if vital:
+            threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        code = self.process.wait()
+        if not self.stopped:
+            abort(f"error: the vLLM engine at {self.url} exited with code {code}")
+
+    def stop(self) -> None:
+        if not self.stopped:
+            self.stopped = True
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+
+    def _stop_and_report(self) -> str:
+        self.stop()
+        lines = self.log.read_text(errors="replace").splitlines()
+        # vLLM prints a start-up failure's cause far above the end of its log.
+        causes = [line for line in lines[:-12] if "Error: " in line][:2]
+        return "\n  ".join([f"Last lines of {self.log}:", *(line[:300] for line in causes + lines[-12:])])

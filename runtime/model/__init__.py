@@ -1,0 +1,1 @@
+"""The trainer's model: loading, adapters, packing, log-probs, hardware and export."""

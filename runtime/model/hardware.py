@@ -1,0 +1,184 @@
+"""What `auto` means on this machine for this model, and refusals of what cannot work. No weights are loaded."""
+
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from runtime.adapters import base_and_revision
+from utils import job
+from utils.errors import require
+from utils.flags import ModelFlags
+from utils.job import say
+
+GB = 2**30
+# Inductor gives every 8.x card the A100's tiles. For heads of this many bytes they need this much shared memory.
+FLEX_LARGE_HEAD_BYTES, FLEX_LARGE_HEAD_SHARED_BYTES = 512, 152_576
+CONTEXT_BYTES = 1.5 * GB  # CUDA's and NCCL's own, outside torch's allocator
+ENGINE_WORK_BYTES = 2 * GB  # vLLM's activations, logits and CUDA graphs
+MAX_ENGINE_SHARE = 0.85
+UNUSABLE_GPU = "this machine has an NVIDIA GPU that torch cannot use: is the driver too old, or torch built for CPUs?"
+MEMORY_FLAGS = "--lora-rank, --cpu-offload or more ranks"
+
+
+class Card(NamedTuple):
+    name: str
+    memory: int
+    capability: tuple[int, int]
+    shared_memory: int  # of one block
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.capability >= (8, 0)
+
+
+def find_card() -> Card | None:
+    if not job.ON_GPU:
+        return None
+    require(torch.cuda.device_count() >= job.LOCAL_WORLD_SIZE, f"{job.LOCAL_WORLD_SIZE} ranks need a GPU each")
+    found = torch.cuda.get_device_properties(job.DEVICE)
+    shared_memory = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(found.name, found.total_memory, (found.major, found.minor), shared_memory)
+
+
+def has_unusable_gpu() -> bool:
+    """There is an NVIDIA driver, nobody has hid the GPUs, and torch still has none."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not job.ON_GPU and not hidden and Path("/dev/nvidiactl").exists()
+
+
+def has_compiler() -> bool:
+    """Triton builds its launchers with one."""
+    return any(shutil.which(name) for name in (os.environ.get("CC") or "gcc", "clang"))
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // getattr(config, "num_attention_heads", 1)
+
+
+def attention_obstacle(attention: str, config: Any, dtype: str, card: Card | None) -> str | None:
+    """Why this kernel cannot train this model here."""
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if attention == "sdpa" and model_class and not model_class._supports_sdpa:
+        return f"is not supported by {model_class.__name__}"
+    if attention != "flex_attention":
+        return None
+    if card is None:
+        return "has no backward pass on a CPU"
+    if model_class and not model_class._supports_flex_attn:
+        return f"is not supported by {model_class.__name__}"
+    if not card.has_bfloat16:
+        return f"needs a newer card than the {card.name}"
+    if not has_compiler():
+        return "needs a C compiler such as gcc, for Triton"
+    head_bytes = head_size(config.get_text_config()) * getattr(torch, dtype).itemsize if config else 0
+    if head_bytes >= FLEX_LARGE_HEAD_BYTES and card.shared_memory < FLEX_LARGE_HEAD_SHARED_BYTES:
+        return f"needs more shared memory for this model's heads in {dtype} than the {card.name} has"
+    return None
+
+
+def best_attention(config: Any, dtype: str, card: Card | None) -> str:
+    """The fastest that is exact. transformers' SDPA drops the cap that Gemma 2 puts on attention scores."""
+    caps_scores = config and getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    for attention in ("flex_attention",) if caps_scores else ("flex_attention", "sdpa"):
+        if attention_obstacle(attention, config, dtype, card) is None:
+            return attention
+    return "eager"
+
+
+def model_config(model: str, revision: str | None = None) -> Any:
+    """None for a model that does not load: `Chat` then says why."""
+    base, revision = base_and_revision(model, revision)
+    try:
+        return transformers.AutoConfig.from_pretrained(base, revision=revision)
+    except (OSError, ValueError):
+        return None
+
+
+def longest_sequence(config: Any) -> float:
+    config = config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or math.inf
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("yarn", "linear", "dynamic"):  # these stretch the positions
+        return max(limit, (rope.get("factor") or 1) * rope.get("original_max_position_embeddings", limit))
+    return limit
+
+
+def resolve_model(args: ModelFlags, config: Any, card: Card | None) -> None:
+    """Fill in each `auto`, and say what was chosen. `config` is None where there is no stored model to go by."""
+    if args.dtype == "auto":
+        args.dtype = "bfloat16" if card and card.has_bfloat16 else "float32"
+    if args.attention == "auto":
+        args.attention = best_attention(config, args.dtype, card)  # type: ignore[assignment]
+    obstacle = attention_obstacle(args.attention, config, args.dtype, card)
+    require(not obstacle, f"--attention {args.attention} {obstacle}: use --attention auto")
+    if config and args.max_model_len > longest_sequence(config):
+        positions = int(longest_sequence(config))
+        problem = f"--max-model-len {args.max_model_len} is more than the model's {positions} positions"
+        require(args.max_model_len == ModelFlags.max_model_len, problem)
+        say(f"note: the default {problem}, so the run takes those")
+        args.max_model_len = positions
+    say(f"On {card.name if card else 'the CPU'}, with --dtype {args.dtype} --attention {args.attention}")
+    if has_unusable_gpu():
+        say(f"warning: {UNUSABLE_GPU}")
+
+
+class Footprint(NamedTuple):
+    """Bytes on one GPU. docs/presets.md explains the arithmetic."""
+
+    resting: float  # the trainer's weights and optimizer state
+    training: float  # those and the gradients, without activations
+    gathered: float  # what a weight sync holds at once
+    engine: float  # vLLM's least: its weights, its work, and the KV cache of one longest sequence
+
+
+def footprint(
+    args: ModelFlags, config: Any, shards: int, trained_models: int = 1, reference: bool = False, engine_dtype: str = ""
+) -> Footprint:
+    """A `reference` is one more copy of the model, which is frozen; under LoRA it shares all weights."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    sizes = [parameter.numel() for parameter in model.parameters()]
+    compute_bytes = getattr(torch, args.dtype).itemsize
+    if args.lora_rank:
+        layers = [layer for layer in model.get_decoder().modules() if isinstance(layer, torch.nn.Linear)]
+        experts = [parameter.shape for parameter in model.parameters() if parameter.ndim == 3]
+        widths = [layer.in_features + layer.out_features for layer in layers]
+        trained = args.lora_rank * (sum(widths) + sum(count * (rows + columns) for count, rows, columns in experts))
+        frozen = trained_models * sum(sizes)
+    else:
+        trained = sum(sizes)
+        frozen = sum(sizes) if reference else 0
+    on_gpu = 0 if args.cpu_offload else 1 / shards
+    resting = on_gpu * (12 * trained_models * trained + compute_bytes * frozen)  # fp32 weights, and AdamW's two moments
+
+    text = config.get_text_config()
+    engine_bytes = getattr(torch, engine_dtype or args.dtype).itemsize
+    kv_heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 0)
+    kv_values = 2 * text.num_hidden_layers * kv_heads * head_size(text) * args.max_model_len
+    engine = engine_bytes * (sum(sizes) + kv_values) + ENGINE_WORK_BYTES
+    return Footprint(resting, resting + on_gpu * 4 * trained, 8 * max(sizes), engine)
+
+
+def check_trainer_fits(needs: Footprint, card: Card) -> None:
+    state = f"weights, gradients and optimizer state take {needs.training / GB:.0f} GB on each GPU"
+    problem = f"{state}, and the {card.name} has {card.memory / GB:.0f}: use {MEMORY_FLAGS}"
+    require(needs.training + CONTEXT_BYTES < card.memory, problem)
+
+
+def colocated_share(needs: Footprint, card: Card, given: float | None) -> float:
+    """vLLM sleeps while the trainer works, so it can have all that the trainer leaves at rest."""
+    left = card.memory - needs.resting - needs.gathered - CONTEXT_BYTES
+    share = given or min(int(100 * left / card.memory) / 100, MAX_ENGINE_SHARE)
+    cause = f"--engine-memory-share {given} gives it" if given else "the trainer leaves it"
+    require(
+        share * card.memory >= needs.engine,
+        f"vLLM needs {needs.engine / GB:.0f} GB, and {cause} {max(share, 0) * card.memory / GB:.0f} of the "
+        f"{card.name}'s {card.memory / GB:.0f}: set --engine-memory-share, lower --max-model-len, or use "
+        f"--rollout server, {MEMORY_FLAGS}",
+    )
+    return share

@@ -1,0 +1,180 @@
+"""Loading a Hugging Face model, giving it adapters, and reading its weights back out of FSDP's shards."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import safetensors
+import torch
+import transformers
+from torch.utils.checkpoint import checkpoint
+
+from runtime.adapters import base_and_revision, is_adapter
+from runtime.model.logprobs import TokenLogprobs
+from utils import job
+from utils.errors import RunError, require
+from utils.flags import ModelFlags
+from utils.seeds import seed_everything
+
+
+def load_pretrained(args: ModelFlags, revision: str | None = None) -> Any:
+    """The model in host memory. On a GPU node it keeps its stored dtype, since the ranks share that memory."""
+    needs_no_fp32 = job.ON_GPU or (args.lora_rank and args.dtype != "float32")
+    dtype = "auto" if needs_no_fp32 else torch.float32
+    try:
+        if is_adapter(args.model):
+            return load_merged(args.model, args.attention)
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            args.model, revision=revision, dtype=dtype, attn_implementation=args.attention
+        )
+    except (OSError, ValueError) as error:
+        raise RunError(f"--model {args.model} did not load: {error}") from error
+
+
+def load_merged(adapter: str, attention: str | None) -> Any:
+    """In fp32, since bf16 would round much of the adapter away."""
+    import peft
+
+    base, revision = base_and_revision(adapter)
+    require((Path(adapter) / "adapter_model.safetensors").is_file(), f"{adapter} has no adapter_model.safetensors")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        base, revision=revision, dtype=torch.float32, attn_implementation=attention
+    )
+    try:
+        adapted = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+        stored = peft.load_peft_weights(adapter, device="cpu")
+    except (RuntimeError, safetensors.SafetensorError) as error:
+        raise RunError(f"the adapter {adapter} does not fit its base {base}: {str(error)[:300]}") from error
+    misfits = stored.keys() ^ peft.get_peft_model_state_dict(adapted).keys()  # PEFT would pass over them
+    require(not misfits, f"the adapter {adapter} does not fit its base {base}, as at {sorted(misfits)[:1]}")
+    merged = adapted.merge_and_unload().requires_grad_(True)
+    vars(merged).pop("peft_config", None)
+    merged.name_or_path = adapter  # so an export knows that its base alone would not do
+    return merged
+
+
+def transformer_blocks(model: Any) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
+
+
+def add_lora(args: ModelFlags, model: Any, seed: int, dropout: float = 0.0, revision: str | None = None) -> Any:
+    """Freeze the model and give it adapters, in place. Returns PEFT's wrapper around it."""
+    import peft
+
+    layers = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    unknown = set(args.lora_targets) - layers
+    require(not unknown, f"--lora-targets: the model has no {unknown}")
+    seed_everything(seed)  # every rank must shard the same adapters
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=args.lora_rank,
+        lora_alpha=args.lora_alpha,
+        lora_dropout=dropout,
+        target_modules=list(args.lora_targets) or "all-linear",
+    )
+    return peft.get_peft_model(model, config, revision=revision)
+
+
+def recompute_activations(block: torch.nn.Module) -> None:
+    """Gradient checkpointing. transformers' own works only in training mode, which would turn dropout on."""
+    block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
+
+
+def cast_weights(module: torch.nn.Module, frozen_dtype: torch.dtype) -> torch.nn.Module:
+    """What is trained gets fp32 master weights, in which small updates are not lost. The rest needs none."""
+    for parameter in module.parameters():
+        dtype = torch.float32 if parameter.requires_grad else frozen_dtype
+        if parameter.is_floating_point() and parameter.dtype != dtype:
+            parameter.data = parameter.data.to(dtype)
+    return module
+
+
+class AdapterSnapshot:
+    """A policy with its LoRA adapters as they once were. It shares all other weights, and so costs next to nothing.
+
+    New adapters change nothing, so a snapshot of those is the model with its adapters off.
+    """
+
+    def __init__(self, policy: TokenLogprobs) -> None:
+        self.policy = policy
+        parameters = policy.named_parameters()
+        self.copies = {name: parameter.detach().clone() for name, parameter in parameters if parameter.requires_grad}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.policy, name)
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for name, stored in self.copies.items():
+            parameter = self.policy.get_parameter(name)
+            current = parameter.clone()
+            parameter.copy_(stored)
+            stored.copy_(current)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[TokenLogprobs]:
+        self._swap()
+        try:
+            yield self.policy
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def __call__(self, *arguments: Any, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        with self.applied() as policy:
+            return policy(*arguments, **options)
+
+
+Reference = TokenLogprobs | AdapterSnapshot
+
+
+def trainable_parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def gathered(parameter: Any) -> torch.Tensor:
+    """A sharded parameter, whole. Every rank must ask for it."""
+    return parameter.detach().to(job.DEVICE).full_tensor()
+
+
+def full_weights(policy: Reference, as_saved: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each weight by name, gathered from all ranks one at a time, with LoRA merged into a copy.
+
+    transformers renames and fuses some weights as it loads them. `as_saved` undoes that, since vLLM reads checkpoints.
+    """
+    if isinstance(policy, AdapterSnapshot):
+        with policy.applied() as applied:
+            yield from full_weights(applied, as_saved)
+    else:
+        yield from merged_weights(policy.model, as_saved)
+
+
+def merged_weights(model: Any, as_saved: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    if hasattr(model, "peft_config"):
+        model = model.get_base_model()
+    for name, parameter in model.named_parameters():
+        if ".lora_" in name:
+            continue
+        weight = gathered(parameter)
+        path, _, own_name = name.rpartition(".")
+        while path.endswith(".base_layer"):  # fused experts have an adapter for each parameter, one around the other
+            path = path.removesuffix(".base_layer")
+            adapter = model.get_submodule(path)
+            if getattr(adapter, "parameter_name", "weight") == own_name:
+                weight = weight + _lora_delta(adapter)
+        named = {name.replace(".base_layer", ""): weight}
+        yield from (revert_weight_conversion(model, named) if as_saved else named).items()
+
+
+def _lora_delta(adapter: Any) -> torch.Tensor:
+    """PEFT computes it, on a stand-in for the adapter whose factors are whole."""
+    whole = copy.copy(adapter)
+    for factor in ("lora_A", "lora_B"):
+        vars(whole)[factor] = {"default": SimpleNamespace(weight=gathered(getattr(adapter, factor)["default"].weight))}
+    return whole.get_delta_weight("default").to(job.DEVICE)

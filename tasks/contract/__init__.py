@@ -1,0 +1,9 @@
+"""What a recipe needs to train on a task file. docs/own_task.md has the contract."""
+
+from tasks.contract.environment import Limits
+from tasks.contract.loading import load_task_file
+from tasks.contract.reading import read_tasks
+from tasks.contract.splits import split_tasks
+from tasks.contract.task_file import Task, TaskFile
+
+__all__ = ["Limits", "Task", "TaskFile", "load_task_file", "read_tasks", "split_tasks"]

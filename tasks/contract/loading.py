@@ -1,0 +1,101 @@
+"""`--task FILE`: importing the file, checking that it keeps the contract, and giving it its options."""
+
+import functools
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from runtime.chat.template import Chat
+from runtime.chat.tool_formats import choose_format
+from tasks.contract.environment import Limits, optional
+from tasks.contract.task_file import TaskFile
+from utils.config import ROOT, name_values
+from utils.errors import RunError, require
+from utils.flags import TaskFlags
+
+SHIPPED = ROOT / "tasks"
+OUR_FRAMES = (str(Path(__file__).parent), str(ROOT / "runtime"), str(ROOT / "utils"), "<frozen")
+
+
+def load_task_file(
+    args: TaskFlags, chat: Chat, max_model_len: int, max_response_tokens: int, **options: Any
+) -> TaskFile:
+    """`options` stand for the recipe's own flags, and join `--task-args`."""
+    module = load_module(args.task)
+    path = Path(module.__file__)
+    options |= name_values(args.task_args, "--task-args")
+    configure, generate_rows = optional(module, "configure"), getattr(module, "generate_rows", None)
+    for_configure, for_rows = _taken_by(configure, options), _taken_by(generate_rows, options)
+    unknown = ", ".join(sorted(options.keys() - for_configure.keys() - for_rows.keys()))
+    require(not unknown, f"{path}: neither `configure` nor `generate_rows` takes {unknown}")
+    if configure:
+        call_own(path, "configure", functools.partial(configure, **for_configure))
+    return TaskFile(
+        path,
+        module.Environment,
+        chat,
+        choose_format(chat, args.tool_call_parser, args.reasoning_parser),
+        Limits(max_model_len, max_response_tokens),
+        generate_rows=functools.partial(generate_rows, **for_rows) if generate_rows else None,
+        held_out_rows=optional(module, "held_out_rows"),
+        columns={"question": args.question_column, "answer": args.answer_column},
+        row_options=sorted(for_rows.keys() - for_configure.keys()),
+    )
+
+
+def _taken_by(function: Callable[..., Any] | None, options: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters if function else {}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in options.items() if takes_any or name in parameters}
+
+
+def load_module(name: str) -> Any:
+    """A path, or the name of a file in tasks/. Each call gives a new module, so `configure` reaches no other."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        path = SHIPPED / f"{name.removesuffix('.py')}.py"
+    names = [file.stem for file in sorted(SHIPPED.glob("*.py")) if b"\nclass Environment" in file.read_bytes()]
+    require(path.is_file(), f"--task {name}: no such file, and tasks/ has only {', '.join(names)}")
+    spec = importlib.util.spec_from_file_location(f"task_file_{path.stem}", path)
+    require(spec, f"--task {name} is not a .py file")
+    assert spec and spec.loader
+    if path.resolve().parent != SHIPPED.resolve():
+        sys.path.append(str(path.resolve().parent))  # so that it can import its neighbours
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except RunError:
+        raise
+    except Exception as error:
+        raise RunError(f"{path} did not load: {own_traceback(error)}") from error
+    _check_contract(module, path)
+    return module
+
+
+def _check_contract(module: Any, path: Path) -> None:
+    environment = getattr(module, "Environment", None)
+    require(isinstance(environment, type), f"{path} has no `class Environment`")
+    require(callable(getattr(environment, "reward", None)), f"{path}: Environment has no `reward(self)`")
+    can_start = any(callable(getattr(environment, name, None)) for name in ("prompt", "run"))
+    require(can_start, f"{path}: Environment has no `prompt(self)`, nor an agent's `run(self, client)`")
+
+
+def call_own(path: Path, name: str, function: Callable[[], Any]) -> Any:
+    """A function of the file, without which the run cannot start."""
+    try:
+        return function()
+    except RunError:
+        raise
+    except Exception as error:
+        raise RunError(f"{path}: {name} failed: {own_traceback(error)}") from error
+
+
+def own_traceback(error: BaseException) -> str:
+    """Without our frames and those of the import machinery."""
+    summary = traceback.TracebackException.from_exception(error)
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(OUR_FRAMES)]
+    return "".join(summary.format()).rstrip()

@@ -1,0 +1,147 @@
+"""Rows into tasks, with the checks that every task gets before any weights load."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterable, Sequence
+
+from runtime.chat.row_meaning import check_task
+from tasks.contract.agent import AgentEnvironment
+from tasks.contract.environment import optional
+from tasks.contract.loading import call_own, own_traceback
+from tasks.contract.task_file import Task, TaskFile, stable_text
+from utils.data import DataRow, UnusableRow, numbered, usable_rows
+from utils.episodes import Episode
+from utils.errors import RunError, require
+from utils.files import suffix
+from utils.flags import DataFlags
+from utils.formats import DELIMITERS, Located, column_key
+from utils.job import progress, say
+from utils.seeds import derive_seed, seed_everything
+from utils.sources import Source
+
+RowCheck = Callable[[DataRow], object]  # reads the columns that a recipe needs, and may raise `UnusableRow`
+DEMONSTRATIONS_CHECKED = 50
+
+
+def read_tasks(args: DataFlags, file: TaskFile, check_row: RowCheck | None = None) -> list[Task]:
+    """Those of `--dataset`, or else the file's own."""
+    if args.dataset:
+        unused = ", ".join(file.row_options)
+        require(not unused, f"--task-args {unused}: only the file's own rows take that, and not a --dataset")
+        tasks = read_source(file, args.training_source(args.dataset), check_row)
+    else:
+        generate_rows = file.generate_rows
+        if generate_rows is None:
+            raise RunError(f"{file.path} has no `generate_rows()`: give a --dataset")
+        seed_everything("rows")  # so that every rank, and a resume, has the same
+        rows = call_own(file.path, "generate_rows", lambda: list(generate_rows()))
+        tasks = _Reader(file, check_row, generated=True).read(numbered(rows, "task"), str(file.path))
+    _say_tool_format(tasks[0])
+    _check_demonstrations(tasks)
+    return tasks
+
+
+def read_source(file: TaskFile, source: Source, check_row: RowCheck | None = None) -> list[Task]:
+    has_tables = any(suffix(path) in DELIMITERS for path in source.files() or [])
+    rows = source.rows(_some_columns(file) if has_tables else ())
+    return _Reader(file, check_row, generated=False).read(rows, source.name, source.remarks)
+
+
+class _EmptyRow(DataRow):
+    def __contains__(self, name: object) -> bool:
+        self.read.add(column_key(name))
+        return False
+
+
+def _some_columns(file: TaskFile) -> set[str]:
+    """Those that the task asks for until it misses one. They tell a table's header from a title above it."""
+    row = _EmptyRow({})
+    with contextlib.suppress(Exception), file.wrap(file.environment(row), Episode(group=0)) as env:
+        if not isinstance(env, AgentEnvironment):
+            env.prompt()
+    return row.read | set(file.renamed.values())
+
+
+class _Reader:
+    """Builds, prompts and closes each row once. An error other than `UnusableRow` may pass, so its row stays."""
+
+    def __init__(self, file: TaskFile, check_row: RowCheck | None, generated: bool) -> None:
+        self.file, self.check_row, self.generated = file, check_row, generated
+        self.errors: list[BaseException] = []
+
+    def read(self, rows: Iterable[Located], name: str, remarks: Sequence[str] = ()) -> list[Task]:
+        tasks = list(usable_rows(progress(rows, "rows"), self._as_task, name, remarks))
+        if self.errors:
+            failure = f"{self.file.path}: Environment failed on {len(self.errors)} of {len(tasks)} rows"
+            require(len(self.errors) < len(tasks), f"{failure}: {own_traceback(self.errors[0])}")
+            say(f"warning: {failure}: {self.errors[0]!r}")
+        return tasks
+
+    def _as_task(self, row: DataRow) -> Task:
+        task = Task(self.file, dict(row))
+        for column in self.file.renamed.values():
+            _require_column(row, column)
+        if self.generated:
+            row.read.update(row)  # they are the file's own business
+        try:
+            self._try_out(task, row)
+        except (UnusableRow, RunError):
+            raise
+        except BaseException as error:
+            if isinstance(error, KeyError) and error.args and not self.generated:
+                _require_column(row, str(error.args[0]))
+            self.errors.append(error)
+            task.key = derive_seed(task)
+            row.read.update(row)
+        try:
+            check_task({name: value for name, value in row.items() if name not in row.read})
+        except UnusableRow:
+            self.file.skipped_media = True
+            raise
+        if self.check_row:
+            self.check_row(row)
+        return task
+
+    def _try_out(self, task: Task, row: DataRow) -> None:
+        """Find the task's key, and tell `row` what the environment has read of its own copy."""
+        own_row = task.own_row()
+        with self.file.wrap(self.file.environment(own_row), Episode(group=0)) as env:
+            tokens = None if isinstance(env, AgentEnvironment) else env.prompt()[1]  # an agent has none until it runs
+            if split_key := optional(env.own, "split_key"):
+                task.key, task.has_split_key = derive_seed(stable_text(env.call(split_key))), True
+            else:
+                task.key = derive_seed(tokens or task)
+            # Of a row that is kept for later, or taken whole, any column may be in use.
+            is_kept = any(value is own_row for value in getattr(env.own, "__dict__", {}).values())
+        row.read |= set(row) if is_kept or not own_row.read else own_row.read
+        row.notes |= own_row.notes
+
+
+def _require_column(row: DataRow, column: str) -> None:
+    if column not in row and column_key(column) not in row:
+        raise UnusableRow(f"no {column!r} column, only {', '.join(list(row)[:10])}")
+
+
+def _say_tool_format(task: Task) -> None:
+    with contextlib.suppress(Exception), task.open(Episode(group=0)) as env:  # a row that fails has been reported
+        if env.may_use_tools():
+            say(f"Tool calls are in {env.tool_format.description}")
+
+
+def _check_demonstrations(tasks: list[Task]) -> None:
+    """Can the data's own reference answers earn the reward?"""
+    sample = random.Random(0).sample(tasks, min(len(tasks), DEMONSTRATIONS_CHECKED))
+    missed = []
+    for task in sample:
+        try:
+            episode = task.demonstrate()
+        except BaseException as error:
+            missed.append(repr(error))
+            continue
+        if episode is None:
+            return
+        if not episode.correct:
+            missed.append(repr(episode.messages[-1]["content"]))
+    if missed:
+        share = f"{len(missed)} of {len(sample)} sampled reference answers ({len(missed) / len(sample):.0%})"
+        say(f"warning: {share} would not earn the full reward, such as {missed[0][:200]}")

@@ -1,0 +1,90 @@
+"""Keeping the tasks for evaluation out of training. No seed changes the split."""
+
+import math
+import random
+import re
+from collections.abc import Callable, Hashable, Iterable
+
+from tasks.contract.reading import read_source
+from tasks.contract.task_file import Task
+from utils.errors import require
+from utils.flags import SplitFlags
+from utils.job import say
+
+Key = Callable[[Task], Hashable]
+
+
+def split_tasks(
+    args: SplitFlags, tasks: list[Task], named_sets: Iterable[str] = (), held_out: list[Task] | None = None
+) -> tuple[list[Task], dict[str, list[Task]]]:
+    """Training tasks, and the evaluation sets by name.
+
+    Those are `--eval-dataset` as "default", and each `name=source` of `named_sets`. Without any, "default" is the top
+    of `held_out`, which is by default a random tenth of the tasks.
+    """
+    sources = {"default": args.eval_dataset} if args.eval_dataset else {}
+    sources |= named_sources(named_sets)
+    given = {name: read_source(tasks[0].file, args.evaluation_source(source)) for name, source in sources.items()}
+    whole_sets = given or {"default": held_out or _hold_out(tasks, generated=not args.dataset)}
+    samples = bool(given) and args.eval_choice == "sample"  # a file may be sorted
+    sets = {name: _at_most(args.eval_size or len(whole), whole, samples) for name, whole in whole_sets.items()}
+
+    key = _split_key(tasks)
+    unseen = _without(tasks, sets.values(), key)
+    repeats = len(tasks) - len(unseen)
+    # One file as both sets is a test of the plumbing, and it would leave nothing.
+    on_purpose = given and not _without(tasks, given.values(), key)
+    if not on_purpose:
+        tasks = unseen
+        require(tasks, "no task is left to train on once some are held out: add rows, or give --eval-dataset")
+
+    sizes = []
+    for name, whole in whole_sets.items():
+        place = "" if name == "default" else f" in {name}"
+        sizes.append(f"{len(sets[name])} of {len(whole)}{place}")
+    say(f"{len(tasks)} tasks are for training; evaluating on {', '.join(sizes)} (--eval-size)")
+    if on_purpose:
+        say("warning: all training tasks are also in an evaluation set, so nothing is held out")
+    elif given and repeats:
+        say(f"warning: {repeats} training tasks are also in an evaluation set, and were removed from training")
+    return tasks, sets
+
+
+def named_sources(entries: Iterable[str]) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for entry in entries:
+        name, _, source = entry.partition("=")
+        is_new_name = re.fullmatch(r"[\w.-]+", name) and name not in ("default", *sources)
+        require(is_new_name and source, "--eval-sets takes name=source, with distinct names")
+        sources[name] = source
+    return sources
+
+
+def _hold_out(tasks: list[Task], generated: bool) -> list[Task]:
+    file = tasks[0].file
+    if generated and file.held_out_rows:
+        chosen = {id(row) for row in file.held_out_rows([task.row for task in tasks])}
+        held_out = [task for task in tasks if id(task.row) in chosen]
+        require(held_out, f"{file.path}: held_out_rows() must return some of the rows that it is given")
+        return held_out
+    return random.Random(0).sample(tasks, math.ceil(len(tasks) / 10))
+
+
+def _at_most(count: int, tasks: list[Task], samples: bool) -> list[Task]:
+    if samples and count < len(tasks):
+        return [tasks[index] for index in sorted(random.Random(0).sample(range(len(tasks)), count))]
+    return tasks[:count]
+
+
+def _split_key(tasks: list[Task]) -> Key:
+    """Rows with one prompt are one problem, unless most share theirs: then the problem is hidden from the prompt."""
+    if any(task.has_split_key for task in tasks):
+        return lambda task: task.key
+    prompts_tell = 2 * len({task.key for task in tasks}) >= len({repr(task) for task in tasks})
+    return (lambda task: task.key) if prompts_tell else repr
+
+
+def _without(tasks: list[Task], sets: Iterable[list[Task]], key: Key) -> list[Task]:
+    """The tasks whose key is in none of the sets."""
+    taken = {key(task) for one_set in sets for task in one_set}
+    return [task for task in tasks if key(task) not in taken]

@@ -1,0 +1,165 @@
+"""Whole runs of email_agent.py on a tiny model, and its judge."""
+
+import http.server
+import json
+import shutil
+import threading
+import time
+import types
+
+import noisy_email
+import pytest
+import support
+from support import read_jsonl, without_timings
+
+import email_agent as agent
+from tasks.mail import api as chat_api
+from utils.config import parse_args
+from utils.episodes import Completion
+from utils.errors import RunError
+
+
+@pytest.fixture
+def command(tiny, tmp_path):
+    common = f"--mail-cache {tmp_path} --warm-start-steps 1 --max-model-len 2000 --max-response-tokens 30 "
+    return lambda flags, folder="run": support.small_run(tiny, tmp_path / folder, common + flags)
+
+
+@pytest.fixture
+def train(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(agent, "Environment", noisy_email.Environment)
+
+    def run(flags, folder="run"):
+        agent.main(parse_args(agent.Args, command(flags, folder)))
+        return without_timings(read_jsonl(tmp_path / folder / "metrics.jsonl"))
+
+    return run
+
+
+@pytest.fixture
+def judge():
+    """A judge on loopback. `reply` maps a request to a verdict or an HTTP status; None drops the connection."""
+    mock = types.SimpleNamespace(reply=lambda body: "True.", requests=[])
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            mock.requests.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            if (reply := mock.reply(body)) is not None:
+                self.send_response(reply if isinstance(reply, int) else 200)
+                self.end_headers()
+                self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
+
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        mock.url = f"http://127.0.0.1:{server.server_port}"
+        mock.flags = f" --judge-model j --judge-url {mock.url} --judge-retries 1"
+        yield mock
+        server.shutdown()
+
+
+@pytest.mark.parametrize("flags", ["", "--lora-rank 4"])
+def test_a_resumed_run_replays_the_same_groups(train, tmp_path, flags):
+    flags += " --total-steps 4 --save-interval 2 --groups-per-update 4"  # more than a batch, so old ones are needed
+    unbroken = train(flags, "unbroken")
+    shutil.copytree(tmp_path / "unbroken", tmp_path / "run", ignore=shutil.ignore_patterns("step_4", "final"))
+    assert train(flags + " --resume") == unbroken
+    assert len({next((tmp_path / run).glob("final/*.safetensors")).read_bytes() for run in ("run", "unbroken")}) == 1
+    assert all(step["sampler/logprob_gap"] < 1e-4 and step["replay/reused"] for step in unbroken[1:])
+    assert any(step["replay/age"] for step in unbroken[3:]) and support.undocumented(unbroken[-1], "email_agent") == []
+
+
+def test_without_replay_each_group_trains_once(train):
+    steps = train("--no-replay --groups-per-update 3 --total-steps 2")[1:]
+    assert [(step["replay/groups"], step["replay/reused"], step["updates/made"]) for step in steps] == [(3, 0, 1)] * 2
+
+
+def test_verdicts_are_strict_and_retries_bounded(judge, tmp_path):
+    judge.reply = lambda body: 400 if "chat_template_kwargs" in body else "true"
+    ours = agent.Judge(agent.Args(judge_model="j", judge_url=judge.url, judge_retries=1, judge_timeout=0.5), tmp_path)
+    task = agent.Task("q", "a", "", "", None)
+    judge.reply = lambda body: "<think>true</think> False"
+    assert ours.accepts(task, "<|im_end|>") is False and "<" not in judge.requests[-1]["messages"][1]["content"]
+    for reply, tries in ((lambda body: "not true", 1), (lambda body: 503, 2), (lambda body: time.sleep(2), 2)):
+        judge.reply, judge.requests, ours.failures_in_a_row = reply, [], 0
+        with pytest.raises(chat_api.ApiFailure):
+            ours.accepts(task, "a")
+        assert len(judge.requests) == tries
+
+
+def test_judge_failures_are_counted_and_left_out(train, judge):
+    judge.reply = lambda body: "maybe" if '"given": "no"' in body["messages"][1]["content"] else "true"
+    step = train("--total-steps 1" + judge.flags)[1]
+    assert step["reward/failures"] > 0 and step["reward/wrong"] == 0
+    assert step["episodes/discarded"] == pytest.approx(step["reward/failures"] / 12)
+
+
+def test_a_run_whose_judge_goes_down_loses_nothing(train, judge, tmp_path):
+    unbroken = train(judge.flags, "unbroken")
+    metrics = tmp_path / "run/metrics.jsonl"
+    judge.reply = lambda body: None if metrics.exists() and metrics.read_text().count("\n") == 3 else "true"
+    with pytest.raises(RunError, match=r"the judge is down after step 2: .* cannot be reached"):
+        train(judge.flags)
+    assert (tmp_path / "run/checkpoints/step_2").exists()
+    judge.reply = lambda body: "true"
+    assert train(judge.flags + " --resume") == unbroken
+
+
+def test_a_slow_episode_does_not_hold_up_the_others_turns(chat, tmp_path):
+    args = agent.Args(rollout="server", mail_cache=str(tmp_path), group_size=1, max_turns=3, max_model_len=2000)
+    mailbox, tasks, _ = agent.load_tasks(args, chat)
+    fast_turns = threading.Semaphore(0)
+
+    def generate(requests):
+        if requests[0].group == 0 and len(requests[0].prompt) == first_length:
+            assert all(fast_turns.acquire(timeout=30) for _ in range(3))
+        fast_turns.release()
+        return [Completion([2], [0.0], True)]
+
+    first_length = len(agent.opening(chat, 0, agent.Environment(tasks[0], mailbox, 3)).tokens)
+    engine = types.SimpleNamespace(generate=generate, version=0)
+    episodes = agent.rollout(args, chat, engine, mailbox, None, dict(enumerate(tasks[:2])))
+    assert [len(episode.turns) for episode in episodes] == [3, 3]
+
+
+def test_two_ranks_run_the_experiment_of_one(command, train, tmp_path):
+    flags = "--learning-rate 1e-3 --total-steps 2"
+    support.Launch(["tests/lib/noisy_email.py", *command(flags, "two")], tmp_path / "log", "cpu_2_ranks").succeeds()
+    for two, one in zip(without_timings(read_jsonl(tmp_path / "two/metrics.jsonl")), train(flags), strict=True):
+        assert two | {"tokens/forward": 0} == pytest.approx(one | {"tokens/forward": 0}, abs=1e-3)
+
+
+@pytest.mark.vllm
+def test_the_preset_runs_scaled_down_and_stops_when_its_judge_is_killed(command, tiny, tmp_path):
+    mails, questions = agent.generate_mailbox(2)
+    for name, rows in (("mail", mails), ("questions", questions)):
+        (tmp_path / f"{name}.json").write_text(json.dumps(rows))
+    flags = f"--config configs/email_agent/enron.yaml --mailbox {tmp_path}/mail.json --rollout server --num-engines 1"
+    flags += f" --dataset {tmp_path}/questions.json --eval-dataset {tmp_path}/questions.json"
+    judge = support.save_tiny_model(tmp_path / "judge")
+    (tmp_path / "judge/generation_config.json").unlink()  # its many stop tokens would cut a verdict short
+    flags += f" --judge-model {judge} --judge-tensor-parallel-size 1 --judge-max-model-len 1000 --no-overlap"
+    output = support.Launch(["tests/lib/noisy_email.py", *command(flags)], tmp_path / "log", fault="kill_judge").fails()
+    assert "the judge is down after step 1" in output and "judge.log" in output and "--resume" in output
+    step = read_jsonl(tmp_path / "run/metrics.jsonl")[1]
+    assert step["reward/failures"] == 0 < step["reward/accuracy"] + step["reward/wrong"]
+
+
+@pytest.mark.vllm
+def test_an_openai_client_agent_trains_one_step_ahead(command, tmp_path):
+    arguments = command("--rollout server --overlap --gap-per-lag 9")
+    support.Launch(["tests/lib/noisy_email.py", *arguments], tmp_path / "log", fault="openai_example").succeeds()
+    steps = read_jsonl(tmp_path / "run/metrics.jsonl")[1:]
+    assert [step["sampler/lag"] for step in steps] == [0, 1, 1] and steps[0]["sampler/logprob_gap"] < 2e-3
+    assert steps[0]["episodes/turns"] > 1 and all(step["grad_norm"] > 0 for step in steps)
+
+
+def test_an_episode_that_raises_is_left_out(train, monkeypatch):
+    real = noisy_email.Environment.step
+    monkeypatch.setattr(
+        noisy_email.Environment, "step", lambda env, reply: real(env, reply) if len(reply) % 4 else 1 / 0
+    )
+    step = train("--total-steps 1 --warm-start-steps 0")[1]
+    assert 0 < step["episodes/failed"] == step["reward/failures"] == round(12 * step["episodes/discarded"]) < 12

@@ -1,0 +1,133 @@
+"""Each family's calls are read in its own format, and an OpenAI-client agent loses nothing on the way."""
+
+import json
+import sys
+
+import pytest
+import support
+import templates
+from hypothesis import given
+from hypothesis import strategies as st
+from scripted_engine import play, write_task
+from test_task_files import TOOLS, call
+from trl import chat_template_utils
+
+import grpo_multistep as grpo
+from runtime.chat.template import Chat
+from runtime.chat.tool_formats import PROBE_SCHEMA, choose_format, parse_hermes
+from utils.config import parse_args
+from utils.errors import RunError
+
+XML_ARGUMENTS = "<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>"
+XML_CALL = f"<tool_call>\n<function=add>\n{XML_ARGUMENTS}\n</function>\n</tool_call>"
+AGENT = """
+    seen = []
+    ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
+
+    def generate_rows():
+        return [{"n": n} for n in range(20)]
+
+    class Environment:
+        def __init__(self, row):
+            self.row = row
+
+        def run(self, client):
+            messages = [{"role": "developer", "content": "Add."}, {"role": "user", "content": f"Go {self.row}."}]
+            while True:
+                message = client.chat.completions.create(model="any", messages=messages, tools=[ADD]).choices[0].message
+                seen.append(message)
+                messages.append(message)
+                if not message.tool_calls:
+                    break
+                messages += [{"role": "tool", "tool_call_id": one.id, "content": "3"} for one in message.tool_calls]
+            summary = [{"role": "user", "content": f"Sum up: {message.content}"}]
+            chunks = client.chat.completions.create(model="any", messages=summary, stream=True)
+            self.summary = "".join(chunk.choices[0].delta.content for chunk in chunks)
+
+        def reward(self):
+            return len(getattr(self, "summary", ""))
+"""
+
+
+def family(tiny, folder, template, response_template=None):
+    chat = Chat(templates.save_family(tiny, folder, template))
+    chat.tokenizer.response_template = response_template
+    return chat
+
+
+@pytest.mark.parametrize(
+    ("template", "response_template", "reply", "description"),
+    [
+        ("qwen2_5", None, call("add", a=1, b=2), "Hermes"),
+        ("qwen3", None, f"<think>{call('add', a=5, b=5)}</think>{call('add', a=1, b=2)}", "Hermes"),
+        ("qwen3_5_nothink", chat_template_utils.qwen3_5_template, XML_CALL, "transformers"),
+        pytest.param("qwen3_coder", None, XML_CALL, "vLLM's qwen3_xml", marks=pytest.mark.vllm),
+        ("smollm2", None, call("add", a=1, b=2), "the text format"),
+    ],
+    ids=lambda value: str(value)[:15],
+)
+def test_a_call_in_the_models_own_format_runs_once(tiny, tmp_path, template, response_template, reply, description):
+    chat = family(tiny, tmp_path, template, response_template)
+    assert description in choose_format(chat).description
+    episode, prompts = play(chat, write_task(tmp_path, TOOLS), [reply, "done"], "--max-model-len 4000")
+    assert sys.modules["task_file_task"].calls == [(1, 2)] and episode.reward == 1
+    assert "Add two numbers." in chat.decode(prompts[0])
+    assert ("To call a tool, write" in chat.decode(prompts[0])) == (template == "smollm2")
+    assert "<tool_response>\n3\n</tool_response>" in chat.decode(prompts[1])
+
+
+@pytest.mark.vllm
+def test_vllms_parsers_by_name(tiny, tmp_path):
+    chat = family(tiny, tmp_path, "llama3_1")
+    chat.tokenizer.add_tokens(["<|python_tag|>", "<think>", "</think>"])
+    chosen = choose_format(chat, "llama3_json", "deepseek_r1")
+    reply = '<think>{"name": "a", "parameters": {}}</think>{"name": "look_up", "parameters": {"word": "x"}}'
+    assert chosen.read(reply, [PROBE_SCHEMA]).calls == [("look_up", {"word": "x"})]
+    with pytest.raises(RunError, match="--tool-call-parser hermes cannot read"):
+        choose_format(chat, "hermes")
+
+
+@given(st.lists(st.sampled_from(["<tool_call>", "</tool_call>", "{", "}", '"name"', ":", '"a"', "null"]) | st.text()))
+def test_the_hermes_parser_gives_a_call_for_each_tag_of_any_text(pieces):
+    reply = "".join(pieces)
+    assert len(parse_hermes(reply, []).calls) == reply.count("<tool_call>")
+
+
+@pytest.mark.parametrize("template", ["qwen3", "smollm2"])
+def test_an_agents_calls_share_a_row_where_they_extend_each_other(tiny, tmp_path, template):
+    chat = family(tiny, tmp_path, template)
+    odd_spacing = '<tool_call>{"arguments":{"a":1},   "name":"add"}</tool_call>'
+    replies = [f"<think>hm</think>I will add. {odd_spacing}{call('add', a=2)}", "It is 3.", "three"]
+    episode, prompts = play(chat, write_task(tmp_path, AGENT), replies)
+    first = sys.modules["task_file_task"].seen[0]
+    assert first.content == "I will add."
+    assert [json.loads(one.function.arguments) for one in first.tool_calls] == [{"a": 1}, {"a": 2}]
+    assert episode.reward == len("three") and episode.info["tools"]["calls"] == 2
+
+    together, alone = episode.rows(turn=[0, 1, 2])
+    sampled = [chat.scripted(reply).tokens for reply in replies]
+    assert together.tokens == prompts[1] + sampled[1] and alone.tokens == prompts[2] + sampled[2]
+    assert [together.tokens[position] for position in together.trained] == sampled[0] + sampled[1]
+    assert set(together.values["turn"]) == {0, 1} and set(alone.values["turn"]) == {2}
+
+
+def test_an_agent_that_raises_fails_and_one_that_runs_out_of_turns_is_truncated(chat, tmp_path):
+    task = write_task(tmp_path, AGENT.replace("seen.append(message)", "assert message.content != 'boom'"))
+    assert "AssertionError" in play(chat, task, ["boom"])[0].info["error"]
+    episode, _ = play(chat, task, [call("add")] * 2, "--max-turns 2")
+    assert episode.truncated and episode.reward == 0
+
+
+def test_an_agent_trains_on_what_was_sampled(tiny, tmp_path):
+    flags = f"--task {write_task(tmp_path, AGENT)} --total-steps 2"
+    grpo.main(parse_args(grpo.Args, support.small_run(tiny, tmp_path / "run", flags)))
+    for step in support.read_jsonl(tmp_path / "run/metrics.jsonl")[1:]:
+        assert step["episodes/failed"] == 0 and step["episodes/turns"] > 1
+        assert step["sampler/logprob_gap"] < 1e-4 < step["grad_norm"]
+
+
+def test_the_agents_sdk_example_is_one_row(chat):
+    task, row = support.ROOT / "examples/agents_sdk_task.py", {"question": "What is 2 * 21?", "answer": 42}
+    episode, prompts = play(chat, task, [call("calculator", expression="2 * 21"), "It is 42."], row=row)
+    assert episode.correct and len(episode.rows()) == 1 and "42" in chat.decode(prompts[1])
+    assert play(chat, task, [call("unknown")], row=row)[0].reward == 0

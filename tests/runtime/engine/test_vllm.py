@@ -1,0 +1,122 @@
+"""Real vLLM on a CPU: in the trainer's process, and as servers."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import support
+import torch
+from support import read_jsonl
+
+from runtime.engine import servers as engines
+from runtime.engine.servers import free_port
+from utils import job
+from utils.errors import RunError
+
+pytestmark = pytest.mark.vllm
+SERVER = "--rollout server --save-interval 1 --resume --gap-per-lag 5 "
+
+
+def trained_groups(folder):
+    return [
+        (s["step"], s["group"], s["messages"][0]) for s in read_jsonl(folder / "samples.jsonl") if s["split"] == "train"
+    ]
+
+
+def test_two_colocated_ranks_resume_with_the_same_state_and_tasks(launch, train, tmp_path):
+    train("--total-steps 2", "two")
+    shutil.copytree(tmp_path / "two", tmp_path / "run")
+    # No update after the resume, so the next checkpoint must hold exactly the restored weights.
+    launch(
+        "--rollout colocate --total-steps 4 --resume --learning-rate 0", config="cpu_2_ranks", fault="delay:3"
+    ).succeeds()
+    assert all(step["sampler/logprob_gap"] < 1e-3 for step in read_jsonl(tmp_path / "run/metrics.jsonl")[1:])
+    torch.testing.assert_close(
+        *(safetensors.torch.load_file(tmp_path / f / "final/model.safetensors") for f in ("run", "two")), atol=0, rtol=0
+    )
+    train("--total-steps 4", "four")
+    assert trained_groups(tmp_path / "run") == trained_groups(tmp_path / "four")
+
+
+def test_two_ranks_with_two_engines(launch, tmp_path):
+    launch(SERVER + "--num-engines 2 --lora-rank 4 --total-steps 4", config="cpu_2_ranks").succeeds()
+    steps = read_jsonl(tmp_path / "run/metrics.jsonl")[1:]
+    assert len(steps) == 4 and all(step["sampler/logprob_gap"] < 2e-3 and step["grad_norm"] > 0 for step in steps)
+
+
+def test_an_overlapped_run_outlives_a_dead_engine_a_frozen_one_and_a_killed_launcher(launch, train, tmp_path):
+    flags = SERVER + "--total-steps 7 --overlap"
+    output = launch(flags, fault="kill_engine:3").fails()
+    assert "vLLM" in output.partition("error: ")[2] and "Last lines of" in output
+    output = launch(flags.removesuffix("--overlap"), fault="freeze_engine:4").fails()
+    assert "the weight sync took more than 5 s" in output and "Last lines of" in output
+    stalled = launch(flags, fault="stall:6")
+    stalled.wait_for("STALLED")
+    assert any("utils.serve" in process.cmdline() for process in stalled.processes())
+    stalled.process.kill()
+    stalled.fails()
+
+    steps = train("--total-steps 7 --resume")[1:]
+    assert [step["sampler/lag"] for step in steps[:5]] == [0, 1, 0, 0, 1]
+    assert all((step["sampler/logprob_gap"] < 2e-3) == (step["sampler/lag"] == 0) for step in steps)
+    train("--total-steps 7", "unbroken")
+    assert trained_groups(tmp_path / "run") == trained_groups(tmp_path / "unbroken")
+
+
+def test_a_free_running_run_trains_each_task_once_past_a_killed_trainer_and_a_killed_engine(launch, tmp_path):
+    flags = SERVER + "--total-steps 8 --free-running --max-response-tokens 60"
+    output = launch(flags, fault="kill_in_step:3").fails()
+    output += launch(flags, fault="kill_engine:5").fails()
+    assert "vLLM" in output.rpartition("error: ")[2]
+    output += launch(flags, config="cpu_2_ranks").succeeds()
+
+    by_step = dict(re.findall(r"STEP (\d+) TRAINS (.*)", output))  # a step that ran again counts as it last ran
+    assert sorted(group for groups in by_step.values() for group in json.loads(groups)) == list(range(24))
+    steps = read_jsonl(tmp_path / "run/metrics.jsonl")[1:]
+    assert 1 <= max(step["sampler/lag"] for step in steps) <= 2
+    assert max(step["sampler/sync_gap"] for step in steps if "sampler/sync_gap" in step) < 2e-3
+
+
+def test_two_nodes_use_a_running_server(launch, tiny, tmp_path):
+    port = free_port()
+    flags = f"--model {tiny} --port {port} --dtype float32 --enforce-eager --kv-cache-memory-bytes 50000000"
+    env = {name: value for name, value in os.environ.items() if not name.startswith(engines.LAUNCHER_VARIABLES)}
+    env |= {"CLEANRFT_DIE_WITH_PARENT": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    command = [sys.executable, "-m", "utils.serve", *flags.split()]
+    with subprocess.Popen(command, cwd=support.ROOT, env=env, stdin=subprocess.PIPE, start_new_session=True):
+        meeting = f"--num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {free_port()} --machine_rank"
+        recipe = f"{SERVER} --server-url http://127.0.0.1:{port}/v1"
+        nodes = [launch(recipe, config="two_nodes", launcher_flags=f"{meeting} {rank}") for rank in (0, 1)]
+        for node in nodes:
+            node.succeeds()
+    assert len(list((tmp_path / "run/checkpoints/step_3").glob("*-model-00001-*"))) == 2
+    assert all(step["sampler/logprob_gap"] < 2e-3 for step in read_jsonl(tmp_path / "run/metrics.jsonl")[1:])
+
+
+def test_an_engine_that_never_starts_and_a_port_in_use_end_the_job(launch):
+    output = launch(SERVER + "--sync-timeout 2").fails()
+    assert "starting the engine took more than 2 s" in output and "Last lines of" in output
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} on 127.0.0.1 is in use" in launch(f"{SERVER} --server-port {port}").fails()
+
+
+def test_the_nccl_call_fits_vllms_own_classes():
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.nccl_check"], cwd=support.ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_engines_take_the_gpus_that_the_trainer_leaves(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4,3,2")
+    monkeypatch.setattr(job, "LOCAL_WORLD_SIZE", 2)
+    assert engines.spare_gpus(2, 2) == ["5,4", "3,2"]
+    with pytest.raises(RunError, match="need 5 GPUs"):
+        engines.spare_gpus(5, 1)

@@ -1,0 +1,61 @@
+"""The checks that need CUDA: `make test-gpu`. With REHEARSE_ON_CPU set, the same code runs on a CPU."""
+
+import contextlib
+import importlib.util
+
+import flex_on_cpu
+import gradients
+import pytest
+import support
+import torch
+from support import read_jsonl
+
+ON_GPU = torch.cuda.is_available()
+TWO_RANKS = {"config": "gpus", "launcher_flags": "--num_processes 2"} if ON_GPU else {"config": "cpu_2_ranks"}
+pytestmark = pytest.mark.gpu
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two CUDA GPUs")
+needs_peft = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="needs peft")
+
+
+def gaps(tmp_path):
+    return [step["sampler/logprob_gap"] for step in read_jsonl(tmp_path / "run/metrics.jsonl")[1:]]
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "flex_attention"])
+def test_backward_equals_the_naive_loop(tiny, attention):
+    with contextlib.nullcontext() if ON_GPU else flex_on_cpu.enabled():
+        for flags in ({}, {"cpu_offload": True}, {"gradient_checkpointing": True, "microbatch_tokens": 60}):
+            gradients.compare(tiny, tolerance=1e-3, dtype="float32", attention=attention, **flags)
+
+
+@pytest.mark.parametrize("flags", ["", pytest.param("--lora-rank 4 --kl-coef 0.1", marks=needs_peft), "--cpu-offload"])
+def test_bf16_trains_and_resumes_with_the_transformers_sampler(train, tmp_path, capsys, flags):
+    train(f"--dtype bfloat16 --total-steps 2 {flags}")
+    assert all(step["grad_norm"] > 0 for step in train(f"--dtype bfloat16 --total-steps 3 --resume {flags}")[1:])
+    assert max(gaps(tmp_path)) < 0.05 and "slower" not in capsys.readouterr().out
+
+
+@two_gpus
+def test_fsdp_over_nccl(launch, tmp_path):
+    launch("--total-steps 2", **TWO_RANKS).succeeds()
+    assert max(gaps(tmp_path)) < 0.05
+
+
+@pytest.mark.vllm
+def test_sleep_and_wake(launch, tmp_path):
+    launch("--rollout colocate --total-steps 6 --sync-interval 2 --gap-per-lag 5").succeeds()
+    assert max(gaps(tmp_path)[::2]) < 0.05
+
+
+@needs_peft
+@pytest.mark.vllm
+def test_fused_experts_are_whole_after_the_deepest_sleep(tmp_path):
+    assert "synced Mixtral" in support.Launch(["tests/lib/families.py", "Mixtral"], tmp_path / "log").succeeds()
+
+
+@two_gpus
+@needs_peft
+@pytest.mark.vllm
+def test_nccl_weight_sync(launch, tmp_path):
+    launch("--rollout server --total-steps 3 --lora-rank 4").succeeds()
+    assert max(gaps(tmp_path)) < 0.05

@@ -1,0 +1,213 @@
+"""What would happen on GPUs, as far as a CPU can show it."""
+
+import http.server
+import json
+import random
+import sys
+import threading
+import types
+from unittest import mock
+
+import families
+import flex_on_cpu
+import gradients
+import pytest
+import support
+import torch
+import transformers
+
+import grpo_multistep as grpo
+from runtime.engine import client
+from runtime.model import hardware
+from runtime.model.hardware import GB, Card
+from utils import checkpoint, job
+from utils.config import parse_args
+from utils.episodes import Request, make_row
+from utils.errors import RunError
+
+T4 = Card("T4", 15 * GB, (7, 5), 65_536)
+RTX_3090 = Card("RTX 3090", 24 * GB, (8, 6), 101_376)
+H100 = Card("H100", int(79.6 * GB), (9, 0), 232_448)
+QWEN = {"model_type": "qwen2", "vocab_size": 152064, "num_key_value_heads": 4, "max_position_embeddings": 32768}
+QWEN_7B = QWEN | {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+QWEN_3B = QWEN | {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "num_attention_heads": 16}
+QWEN_3B |= {"num_key_value_heads": 2, "tie_word_embeddings": True}
+SMALL = {"num_hidden_layers": 1, "vocab_size": 1000, "pad_token_id": 0}
+
+
+@pytest.fixture
+def resolve(tmp_path, monkeypatch):
+    """The flags, as they are resolved on a card beside the CUDA build of vLLM."""
+
+    def on(card, config, flags=""):
+        settings = dict(config)
+        transformers.AutoConfig.for_model(settings.pop("model_type"), **settings).save_pretrained(tmp_path)
+        monkeypatch.setattr(hardware, "find_card", lambda: card)
+        monkeypatch.setattr(job, "ON_GPU", card is not None)
+        args = parse_args(grpo.Args, [*flags.split(), "--model", str(tmp_path)])
+        grpo.resolve_args(args)
+        return args
+
+    for name, value in {
+        "has_vllm": True,
+        "vllm_is_for_cpu": False,
+        "has_compiler": True,
+        "has_unusable_gpu": False,
+    }.items():
+        monkeypatch.setattr(hardware, name, lambda value=value: value)
+    return on
+
+
+@pytest.mark.parametrize(
+    ("card", "config", "flags", "dtype", "attention"),
+    [
+        (H100, {"model_type": "llama"}, "", "bfloat16", "flex_attention"),
+        (T4, {"model_type": "llama"}, "", "float32", "sdpa"),
+        (RTX_3090, {"model_type": "llama"}, "", "bfloat16", "flex_attention"),
+        (RTX_3090, {"model_type": "llama"}, "--dtype float32", "float32", "sdpa"),
+        (RTX_3090, {"model_type": "gemma3_text"}, "", "bfloat16", "sdpa"),
+        (RTX_3090, {"model_type": "gemma2"}, "", "bfloat16", "eager"),
+        (H100, {"model_type": "gemma2"}, "", "bfloat16", "flex_attention"),
+        (H100, {"model_type": "qwen3_5_text"}, "", "bfloat16", "sdpa"),
+        (H100, {"model_type": "gpt2"}, "", "bfloat16", "sdpa"),
+        (None, {"model_type": "gpt_oss"}, "", "float32", "eager"),
+    ],
+)
+def test_auto_follows_the_card_and_the_models_class(resolve, capsys, card, config, flags, dtype, attention):
+    args = resolve(card, config | SMALL, flags)
+    assert (args.dtype, args.attention) == (dtype, attention)
+    assert (
+        f"On {card.name if card else 'the CPU'}, with --dtype {dtype} --attention {attention}"
+        in capsys.readouterr().out
+    )
+
+
+@pytest.mark.parametrize(
+    ("card", "config", "flags", "message"),
+    [
+        (T4, QWEN_3B | SMALL, "--dtype bfloat16", "no bfloat16 on the T4: use --engine-dtype float32"),
+        (H100, {"model_type": "gpt2"}, "--attention flex_attention", "not supported by GPT2LMHeadModel"),
+        (H100, QWEN_7B, "", "take 113 GB on each GPU, and the H100 has 80: use --lora-rank"),
+        (RTX_3090, QWEN_7B, "--lora-rank 16", "vLLM needs 16 GB, and the trainer leaves it"),
+        (H100, QWEN_7B, "--lora-rank 16 --engine-memory-share 0.1", "--engine-memory-share 0.1 gives it 8"),
+        (None, QWEN_3B, "--rollout colocate", "built for GPUs, and torch can use none"),
+    ],
+)
+def test_what_cannot_work_is_refused_in_our_own_flags(resolve, card, config, flags, message):
+    with pytest.raises(RunError, match=message):
+        resolve(card, config, flags)
+
+
+@pytest.mark.parametrize(
+    ("preset", "card", "config", "share"),
+    [("lora_7b_80gb", H100, QWEN_7B, 0.74), ("lora_3b_24gb", RTX_3090, QWEN_3B, 0.58)],
+)
+def test_the_lora_presets_fit_their_cards(resolve, preset, card, config, share):
+    args = resolve(card, config, f"--config {support.ROOT}/configs/grpo_multistep/{preset}.yaml")
+    assert args.engine_memory_share == share and f"| {share} |" in (support.ROOT / "docs/presets.md").read_text()
+
+
+def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(resolve, monkeypatch, capsys):
+    assert resolve(None, QWEN_3B).rollout == "transformers"  # as in the tests, which hide the GPUs
+    monkeypatch.setattr(hardware, "has_unusable_gpu", lambda: True)
+    with pytest.raises(RunError, match="is the driver too old"):
+        resolve(None, QWEN_3B)
+    resolve(None, QWEN_3B, "--rollout transformers")
+    assert "warning: this machine has an NVIDIA GPU" in capsys.readouterr().out
+
+
+def test_without_a_c_compiler_nothing_needs_triton(resolve, monkeypatch):
+    monkeypatch.setattr(hardware, "has_compiler", lambda: False)
+    args = resolve(H100, QWEN_3B)
+    assert (args.attention, args.rollout) == ("sdpa", "transformers")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen3", "Gemma 3"])
+def test_flex_gives_the_plain_gradient_within_a_few_compiles(name, tmp_path):
+    model, rng = families.save(name, tmp_path), random.Random(0)
+    with flex_on_cpu.enabled() as graphs:
+        gradients.compare(model, attention="flex_attention", kl_coef=0.1, gradient_checkpointing=True)
+        args = grpo.Args(model=model, attention="flex_attention", dtype="float32", kl_coef=0.1)
+        policy, reference = grpo.load_policy(args), grpo.load_policy(args, trainable=False)
+        for _ in range(50):
+            lengths = [rng.randint(2, 250) for _ in range(rng.randint(1, 3))]
+            sequences = [rng.choices(range(384), k=length) for length in lengths]
+            values = {"sampler_logprob": -6, "advantage": 1, "weight": 1}
+            grpo.backward(args, policy, reference, [make_row(one, [len(one) - 1], **values) for one in sequences])
+    assert 2 <= len(graphs) <= 8
+    assert torch._dynamo.config.fail_on_recompile_limit_hit and torch._dynamo.config.recompile_limit >= 64
+
+
+def test_lora_holds_one_copy_of_the_frozen_weights_in_the_compute_dtype(tiny):
+    args = grpo.Args(model=tiny, dtype="bfloat16", attention="sdpa", lora_rank=4, kl_coef=0.1)
+    policy = grpo.load_policy(args)
+    reference = grpo.load_reference(args, policy)
+    dtypes = {(parameter.requires_grad, parameter.dtype) for parameter in policy.parameters()}
+    assert dtypes == {(True, torch.float32), (False, torch.bfloat16)}
+    assert reference.model is policy.model and all(".lora_" in name for name in reference.copies)
+    rows, optimizer = grpo.build_rows(args, gradients.make_groups()), torch.optim.AdamW(policy.parameters(), 1e-2)
+    first, second = (grpo.train(args, policy, reference, optimizer, rows) for _ in range(2))
+    assert first["loss/kl"] == 0 < second["loss/kl"]
+
+
+def test_a_batch_on_one_rank_is_sent_once(monkeypatch):
+    sent = []
+    monkeypatch.setattr(job, "WORLD_SIZE", 32)
+    monkeypatch.setattr(
+        job.dist,
+        "all_gather_object",
+        lambda shares, own: sent.append(own) or shares.__setitem__(slice(1, 32), [0] * 31),
+    )
+    monkeypatch.setattr(job.dist, "broadcast_object_list", lambda share, src: sent.append(share[0]))
+    assert job.gather(["a", "batch"]) == ["a", "batch"] and sent == [2, ["a", "batch"]]
+
+
+def test_a_request_that_meets_a_passing_error_is_repeated(monkeypatch):
+    statuses, seeds = [503, 429, 200, 400], []
+
+    class Server(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            seeds.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["seed"])
+            self.send_response(statuses.pop(0))
+            self.end_headers()
+            choice = {"token_ids": [7], "logprobs": {"token_logprobs": [-1]}, "finish_reason": "stop"}
+            self.wfile.write(json.dumps({"choices": [choice]}).encode())
+
+    monkeypatch.setattr(client, "RETRY_SECONDS", (0, 0, 0))
+    with http.server.HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        engine = client.ServerClient({}, "float32", [2])
+        engine.urls = [f"http://127.0.0.1:{server.server_port}"]
+        assert engine.generate([Request([1], 1, 1.0, seed=5)])[0].tokens == [7]
+        with pytest.raises(RunError, match="refused"):
+            engine.generate([Request([1], 1, 1.0, seed=6)])
+        server.shutdown()
+    assert seeds == [5, 5, 5, 6]
+
+
+def test_a_background_save_sets_its_threads_device(tmp_path, monkeypatch):
+    threads = []
+    checkpoints = checkpoint.Checkpoints(tmp_path, 1, {}, [], background=True)
+    monkeypatch.setattr(job, "ON_GPU", True)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: threads.append(threading.current_thread()))
+    checkpoints.save(1, {"weight": torch.ones(2)}, {})
+    checkpoints.wait()
+    assert len(threads) == 1 and threads[0] is not threading.current_thread()
+
+
+def test_a_colocated_engine_leaves_the_thread_count_alone(monkeypatch):
+    before = torch.get_num_threads()
+    vllm = types.SimpleNamespace(LLM=lambda **_: torch.set_num_threads(before + 1) or mock.Mock())
+    monkeypatch.setitem(sys.modules, "vllm", vllm)
+    with mock.patch.dict("os.environ"):
+        grpo.ColocatedVLLM(grpo.Args(), [2])
+    assert torch.get_num_threads() == before
+
+
+@pytest.mark.vllm
+def test_the_gpu_report_runs_as_a_rehearsal(tmp_path):
+    command = ["benchmarks/gpu_report.py", "--rehearse", "--output", str(tmp_path / "report.md")]
+    support.Launch(command, tmp_path / "log").succeeds()
+    report = (tmp_path / "report.md").read_text()
+    assert report.count("passed in") == 9 and "tokens a second" in report and "speed-up over TRL" in report

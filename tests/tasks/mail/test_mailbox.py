@@ -1,0 +1,166 @@
+"""Importing mail however it was saved, and queries that stay inside their inbox and day."""
+
+import base64
+import gzip
+import json
+import mailbox as stdlib_mailbox
+import sqlite3
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tasks.mail import files as mail_files
+from tasks.mail.mailbox import open_mailbox
+from utils.data import UnusableRow
+from utils.errors import RunError
+
+ME = "me@example.com"
+DATED = b'From: "Lee, a@b" <Ann@example.com>\nTo: You <ME@example.com>\nDate: Mon, 1 Jan 2024 23:30:00 -0200\n'
+MESSAGES = [
+    DATED + b"Message-ID: <plain>\nSubject: =?iso-8859-1?q?Caf?= =?iso-8859-1?q?=E9?=\n\nna\xefve\nFrom here on\n",
+    DATED + b"Message-ID: <plain>\nSubject: a second copy\n\n\n",
+    DATED
+    + b"Message-ID: <html>\nSubject: \xc3\xa9t\xc3\xa9\nContent-Type: multipart/mixed; boundary=b\n\n--b\n"
+    + b"Content-Type: text/html; charset=koi8-r\nContent-Transfer-Encoding: base64\n\n"
+    + base64.b64encode("<style>p{}</style><p>Привет &amp; <b>h</b>i</p><p>bye".encode("koi8-r"))
+    + b"\n--b\nContent-Type: application/pdf; name=plan.pdf\n\nsecretbytes\n--b--\n",
+    b"From: ann@example.com\nTo: list@example.com\nDelivered-To: me@example.com\nSubject: undated\n"
+    b"Content-Type: text/plain; charset=no-such-set\n\nlisted\n",
+]
+
+
+def save(form, path):
+    if form == "folder":
+        path.mkdir()
+        for number, raw in enumerate(MESSAGES):
+            (path / f"{number}.eml").write_bytes(b"\xef\xbb\xbf" + raw.replace(b"\n", b"\r\n"))
+        (path / "z.txt").write_text("not mail")
+        return
+    box = stdlib_mailbox.Maildir(path) if form == "maildir" else stdlib_mailbox.mbox(path)
+    for number, raw in enumerate(MESSAGES):
+        (box.add_folder("Sent") if form == "maildir" and number == 0 else box).add(raw)
+    box.close()
+    if form == "mbox.gz":
+        path.write_bytes(gzip.compress(path.read_bytes().replace(b"\n", b"\r\n")))
+
+
+@pytest.mark.parametrize("form", ["mbox", "mbox.gz", "maildir", "folder"])
+def test_every_form_gives_the_same_mail(form, tmp_path, capsys):
+    save(form, tmp_path / form)
+    box = open_mailbox(str(tmp_path / form), str(tmp_path / "cache"))
+    output = capsys.readouterr().out
+    assert "3 messages" in output and "skipped 1: a duplicate" in output
+    header = {"message_id": "<plain>", "from": "ann@example.com", "to": [ME], "date": "2024-01-02 01:30:00"}
+    assert box.read(ME, "2024-01-02", "<plain>") == header | {"subject": "Café", "body": "naïve\nFrom here on"}
+    rich = box.read("ann@example.com", None, "<html>")
+    assert (rich["subject"], rich["body"]) == ("été", "Привет & hi\nbye\n\n[attachment: plan.pdf]")
+    assert box.search(ME, None, ["cafe"]) == [{"message_id": "<plain>", "snippet": "<b>Café</b>"}]
+    assert box.read(ME, "2024-01-01", "<plain>") is None and box.search(ME, None, ["secretbytes"]) == []
+    assert len(box.search(ME, None, ["listed"])) == 1 and box.search(ME, "2024-06-01", ["listed"]) == []
+
+
+def test_a_database_is_built_once_whole_and_versioned(tmp_path, monkeypatch):
+    save("mbox", source := tmp_path / "mbox")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(mail_files, "parse_message", mock.Mock(side_effect=KeyboardInterrupt))
+        open_mailbox(str(source), str(tmp_path))
+    assert not list(tmp_path.glob("*.db"))
+    digest = open_mailbox(str(source), str(tmp_path)).digest
+    (path,) = tmp_path.glob("*.db")
+    built = path.stat()
+    assert open_mailbox(str(source), str(tmp_path)).digest == open_mailbox(str(path), "").digest == digest
+    assert path.stat().st_mtime_ns == built.st_mtime_ns and built.st_mode & 0o077 == 0
+    sqlite3.connect(path).execute("PRAGMA user_version = 2")
+    with pytest.raises(RunError, match="mail format 2"):
+        open_mailbox(str(path), "")
+    with pytest.raises(RunError, match="no such file"):
+        open_mailbox(str(tmp_path / "gone"), str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("header", "field", "expected"),
+    [
+        (b"Subject: Caf\xe9", "subject", "Café"),
+        (b"Subject: =?iso-8859-1?q?=93a=94?=", "subject", "“a”"),
+        (b"Subject: =?gb2312?b?6UY=?=", "subject", "镕"),
+        (b"Message-ID: <a b@c>", "message_id", "<ab@c>"),
+        (b"To: a@b <Ann@example.com>", "to", ["ann@example.com"]),
+        (b'To: "', "to", []),
+    ],
+)
+def test_careless_headers_that_the_standard_parser_reads_differently(header, field, expected):
+    assert mail_files.read_mail({"raw": header + b"\n\nhi"}, set())[field] == expected
+
+
+def test_enron_rows_are_filtered(tmp_path):
+    row = {
+        "message_id": "a",
+        "subject": "s",
+        "from": ME,
+        "to": ["x@example.com"],
+        "date": "2001-05-01T10:00Z",
+        "body": "b",
+    }
+    rows = [row, row | {"message_id": "b"}, row | {"message_id": "c", "body": "b" * 5001}]
+    (tmp_path / "mail.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    box = open_mailbox(str(tmp_path / "mail.jsonl"), str(tmp_path))
+    assert box.report.startswith("1 messages") and box.read("x@example.com", "2001-05-01", "a")["from"] == ME
+
+
+PIECES = [
+    b"\n",
+    b"=?",
+    b"?=",
+    b"utf-8?b?",
+    b"\xff",
+    b"\0",
+    b"<![",
+    b'"',
+    b";",
+    b"*0*=",
+    b"'",
+    b"--b\n",
+    b"9" * 30,
+    b" ",
+]
+PIECES += [b"Content-Type: ", b"text/html", b"multipart/mixed; boundary=b", b"charset", b"Date: 1 Jan ", b"Subject: "]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=30).map(b"".join))
+def test_no_message_makes_the_reader_raise(noise):
+    try:
+        assert mail_files.read_mail({"raw": DATED + noise}, set())["from"] == "ann@example.com"
+    except UnusableRow as reason:
+        assert "MIME" in str(reason)
+
+
+@pytest.fixture(scope="module")
+def three(tmp_path_factory):
+    mails = [("mine", ME, "2024-01-01"), ("later", ME, "2024-01-02"), ("other", "x" + ME, "2024-01-01")]
+    body = "a AND b near c-d e@f.g"
+    rows = [{"message_id": i, "to": [to], "date": day, "subject": i, "body": body} for i, to, day in mails]
+    return open_mailbox("three", str(tmp_path_factory.mktemp("mail")), rows)
+
+
+SYNTAX = st.sampled_from(
+    ['"', ")", "(", " OR ", "NOT ", "*", "^", ":", "inboxes", "other", "a", "\0", "\ud800", "'", "}"]
+)
+
+
+@given(st.lists(st.text() | st.lists(SYNTAX).map("".join), max_size=3))
+def test_no_keyword_raises_or_leaks(three, keywords):
+    assert {hit["message_id"] for hit in three.search(ME, "2024-01-01", keywords)} <= {"mine"}
+    assert all(three.read(ME, "2024-01-01", name) is None for name in [*keywords, "other", "later"] if name != "mine")
+
+
+def test_keywords_are_literal_and_results_newest_first(three):
+    for keywords in (["AND"], ["c-d", "e@f.g"], ['"a']):
+        assert [hit["message_id"] for hit in three.search(ME, "2024-01-02", keywords)] == ["later", "mine"]
+    assert (
+        three.search(ME, None, ["a OR z"])
+        == three.search(ME, None, ["ne*"])
+        == three.search(ME, None, ["a", "z"])
+        == []
+    )

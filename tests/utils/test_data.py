@@ -1,0 +1,111 @@
+import csv
+import gzip
+import io
+import json
+from unittest import mock
+
+import datasets
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from utils import formats as row_formats
+from utils.data import read_rows, text_cell, usable_rows
+from utils.errors import RunError
+
+ROWS = [{"question": 'Zoë said "5; 6, €7"\nthen?', "answer": "007"}, {"question": "Two", "answer": "2.5"}]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(rows, delimiter=",", header=("question", "answer")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([header, *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def read(path, **options):
+    rows = read_rows(str(path), ["question", "answer"], **options)
+    return list(usable_rows(rows, lambda row: {name: text_cell(row, name) for name in ROWS[0]}, str(path)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.json", "\r\n" + JSONL.replace("}\n", "}\r\n\r\n")),
+        ("a.JSON", json.dumps(ROWS, indent=2, ensure_ascii=False)),
+        ("a.jsonl.gz", JSONL.replace("answer", "Answer").replace('"2.5"', "2.5")),
+        ("a.csv", table(ROWS)),
+        ("a.csv", "Tasks, spring term\r\n\r\n" + table(ROWS, ";", ("Question ", "ANSWER")) + ";\r\n"),
+        ("a.tsv.gz", table(ROWS, "\t")),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, text, encoding):
+    content = text.encode(encoding)
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    assert read(tmp_path / name) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL + '\n{"question": "cut\n' + JSONL, "line 4: broken JSON"),
+        ("a.jsonl", JSONL + "{'question': 1}", "line 3: broken JSON"),
+        ("a.json", json.dumps(ROWS, indent=1)[:-1], "ends before its closing"),
+        ("a.jsonl", "[" * 100_000, "line 1: a row is nested over 100 deep"),
+        ("a.jsonl", "", "no usable rows"),
+        ("a.jsonl", '{"problem": "x"}\n7', r"skipped 1: no 'question' column, only problem \(a.jsonl line 1\)"),
+        ("a.jsonl", JSONL.encode() + JSONL.encode("cp1252"), "line 3: not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "cannot be read"),
+        ("a.csv", table(ROWS) + "one, two,3\n", "line 5: more cells than columns"),
+        ("a.csv", table(ROWS) + '"open,3\nnext,4\n', "line 5: broken CSV"),
+        ("a.csv", "x,y\n1,2\n", "no header"),
+        ("a.csv", b"PK\3\4", "workbook"),
+        ("a.parquet", JSONL, "broken Parquet"),
+    ],
+)
+def test_broken_files_are_refused_with_the_place(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    with pytest.raises(RunError, match=message):
+        read(tmp_path / name)
+
+
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=8).map(lambda text: f"a{text}z")
+
+
+@given(st.lists(st.fixed_dictionaries({"question": cells, "answer": cells}), min_size=1), st.sampled_from(",;\t"))
+def test_any_text_survives_a_round_trip_across_read_chunks(tmp_path_factory, rows, delimiter):
+    folder = tmp_path_factory.getbasetemp()
+    rows = [{name: row[name] for name in ROWS[0]} for row in rows]
+    files = {"t.csv": table(rows, delimiter), "t.json": json.dumps(rows, indent=1)}
+    files["t.jsonl"] = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    for name, text in files.items():
+        (folder / name).write_bytes(text.encode())
+        with mock.patch.object(row_formats, "MAX_ROW_CHARS", 300):
+            assert read(folder / name) == rows
+
+
+@pytest.mark.parametrize("length", [1100, 50_000])
+def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, length):
+    monkeypatch.setattr(row_formats, "MAX_ROW_CHARS", 1000)
+    (tmp_path / "a.jsonl").write_text(JSONL + json.dumps({"question": "x" * length}), encoding="utf-8")
+    with pytest.raises(RunError, match="line 3: a row is over 1,000 characters"):
+        read(tmp_path / "a.jsonl")
+
+
+def test_folders_keep_their_splits_apart(tmp_path):
+    splits = datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS), test=datasets.Dataset.from_list(ROWS[:1]))
+    splits.save_to_disk(tmp_path / "saved")
+    for name, rows in splits.items():
+        rows.to_parquet(tmp_path / "files" / "data" / f"{name}-00000.parquet")
+    for folder in ("saved", "files"):
+        assert (read(tmp_path / folder), read(tmp_path / folder, split="test")) == (ROWS, ROWS[:1])
+        with pytest.raises(RunError, match="'dev'"):
+            read(tmp_path / folder, split="dev")
+
+
+def test_hub_ids_go_to_datasets(monkeypatch):
+    monkeypatch.setattr(datasets, "load_dataset", mock.create_autospec(datasets.load_dataset, return_value=ROWS))
+    assert read("someone/tasks", split="test", subset="main", revision="abc") == ROWS
+    datasets.load_dataset.assert_called_once_with("someone/tasks", "main", split="test", revision="abc")

@@ -1,0 +1,103 @@
+"""All that knows the earlier formats of run folders and checkpoints.
+
+Format 1 has no checksums, no `starts` in run.json, and no source/. Formats 1 and 2 rely on other defaults, evaluate on
+the top of a file, and know a built-in task's data by its problems as they were parsed, where format 3 takes the rows.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from utils.job import say
+from utils.seeds import derive_seed
+
+FORMAT = 3
+UNSTORED_FLAGS = {"eval_choice": "first", "world": "typed"}  # what a run did whose release lacked the flag
+DATA_FLAGS = re.compile(
+    r".*(dataset|graph|_column|_split|subset|revision|template|eval_size|_share$|max_model_len|mailbox|task$|task_args).*"
+)
+
+
+def current_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """`task: null` meant the recipe's built-in task, which is the flag's default now."""
+    return {name: value for name, value in flags.items() if (name, value) != ("task", None)}
+
+
+def current_description(run: dict[str, Any]) -> dict[str, Any]:
+    """Of `run.json`."""
+    return {"starts": []} | run | {"format_version": FORMAT}
+
+
+def _newest_record(folder: Path) -> dict[str, Any]:
+    """The `state.json` of the newest checkpoint, or the like for a run that has none. A resume reports damage."""
+    numbered = [path for path in folder.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)]
+    for path in sorted(numbered, key=lambda path: int(path.name.removeprefix("step_")), reverse=True):
+        try:
+            stored = json.loads((path / "state.json").read_bytes())
+            return {"format": stored.get("first_format", stored["format_version"]), "flags": stored["settings"]}
+        except (OSError, ValueError, KeyError, AttributeError):
+            continue
+    try:
+        version = json.loads((folder / "run.json").read_bytes())["format_version"]
+        return {"format": version, "flags": yaml.safe_load((folder / "config.yaml").read_bytes())}
+    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+        return {"format": FORMAT, "flags": {}}
+
+
+def first_format(folder: Path) -> int:
+    """The format that a run began in. Its checkpoints keep it, since its command goes on relying on old defaults."""
+    return _newest_record(folder)["format"]
+
+
+def stored_flags(folder: Path) -> dict[str, Any]:
+    """Those of a run that began in an earlier format; none for any other."""
+    record = _newest_record(folder)
+    return UNSTORED_FLAGS | current_flags(record["flags"]) if record["format"] < FORMAT else {}
+
+
+def upgrade(stored: dict[str, Any], settings: dict[str, Any], data: tuple[Any, ...]) -> None:
+    """Rewrite a checkpoint's `state.json`, in memory. It gets today's fingerprint if the run may go on with `data`."""
+    if stored["format_version"] == FORMAT:
+        return
+    before = stored["settings"] = current_flags(stored["settings"])
+    name = next(name for name in before if name.endswith("fingerprint"))
+    fingerprint = before.pop(name)
+    before["fingerprint"] = None
+    if before.keys() - settings.keys():  # it is of another recipe
+        return
+
+    of_tasks = name == "the tasks' fingerprint"
+    if of_tasks and "task" not in before:
+        data_as_stored = ([_ReleasedTask(task, before) for task in data[0]], *data[1:])
+    else:
+        data_as_stored = data
+    if fingerprint != derive_seed(*data_as_stored):
+        changed = [flag for flag in before if DATA_FLAGS.fullmatch(flag) and before[flag] != settings[flag]]
+        skips_more_rows = of_tasks and "task" in before and data[0][0].file.skipped_media
+        if changed or not (stored["format_version"] == 1 or skips_more_rows):
+            return
+        stored["state"].pop("waiting", None)
+        stored["lost_tensors"] = ["selector:alpha", "selector:beta"]
+        say(
+            "warning: the data does not read as it did for this checkpoint, which is of an earlier release. The run "
+            "goes on without its order of the data, its split, any tasks in flight, and any posterior over the tasks."
+        )
+    before["fingerprint"] = settings["fingerprint"]
+
+
+class _ReleasedTask:
+    """Has the `repr` of a built-in task of formats 1 and 2."""
+
+    def __init__(self, task: Any, flags: dict[str, Any]) -> None:
+        problem = getattr(task.environment(), "problem", None)  # another --task has none
+        self.fields = dict(vars(problem)) if problem else {}
+        if "selector" in flags:
+            columns = flags["feature_keys"] or ([] if flags["dataset"] else ["weak", "strong"])
+            cells = [str(task.row.get(column.strip().lower(), "nan")) for column in columns]
+            self.fields |= {"rates": tuple(float(cell.replace(",", ".")) for cell in cells), "row": {}}
+
+    def __repr__(self) -> str:
+        return f"Task({', '.join(f'{name}={value!r}' for name, value in self.fields.items())})"

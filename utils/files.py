@@ -63,11 +63,13 @@ def open_text(path: Path) -> Iterator[IO[str]]:
 def _encoding(head: bytes, path: Path) -> str:
     require(not head.startswith(WORKBOOK_STARTS), f"{path} is a workbook or zip file; save it as CSV")
     encoding = chardet.detect(head, max_bytes=HEAD_BYTES, include_encodings=ENCODINGS)["encoding"] or "utf-8"
-    if encoding == "Windows-1252":
-        lines = head.decode(errors="replace").splitlines()
-        if any(not line.isascii() and "\ufffd" not in line for line in lines):
-            return "utf-8"  # a mix of the two: refuse the other lines, or these would be garbled
-        say(f"{path} is not UTF-8, so it is read as Windows-1252")
+    if encoding != "Windows-1252":
+        return encoding
+    # chardet also says so of some ASCII, and of a mix with UTF-8. That is refused, since lines would be garbled.
+    lines = head.decode(errors="replace").splitlines()
+    if head.isascii() or any(not line.isascii() and "\ufffd" not in line for line in lines):
+        return "utf-8"
+    say(f"{path} is not UTF-8, so it is read as Windows-1252")
     return encoding
 
 

@@ -601,8 +601,16 @@ def main(args: Args) -> None:
     if args.measure:
         measure(args, chat, tasks, column=args.measure.strip().lower())
         return
-    max_tasks = args.max_items(len(tasks))
-    run = Run(args, __file__, (tasks,), args.tasks_per_step, args.total_steps, max_tasks, tasks[0].file.path, ["rho"])
+    run = Run(
+        args,
+        script=__file__,
+        task_file=tasks[0].file.path,
+        data=(tasks,),  # a resume must find the same
+        batch_size=args.tasks_per_step,
+        max_steps=args.total_steps,
+        max_items=args.max_items(len(tasks)),
+        fixed=["rho"],
+    )
     policy = load_policy(args)
     reference = load_reference(args, policy) if args.kl_coef else None
     optimizer = make_optimizer(args, policy)
@@ -644,7 +652,7 @@ def main(args: Args) -> None:
         with run.timed("time/rollout"):
             feed.wait()  # with --overlap, an episode keeps one version of the weights
         with run.timed("time/sync"):
-            if run.syncs(args.sync_interval):  # and before each evaluation or checkpoint
+            if run.syncs(args.sync_interval):  # at that interval, and before each evaluation or checkpoint
                 sync_weights(args, engine, policy, run.step)
         run.stop_clock()  # time/step leaves out what follows
 

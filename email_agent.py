@@ -603,8 +603,14 @@ def main(args: Args) -> None:
         return
 
     job.join_ranks(args.longest_wait, core_share=0.5 if args.overlaps else 1.0)
-    max_tasks = args.max_items(len(tasks))
-    run = Run(args, __file__, (tasks, mailbox.digest), args.tasks_per_step, args.total_steps, max_tasks)
+    run = Run(
+        args,
+        script=__file__,
+        data=(tasks, mailbox.digest),  # a resume must find the same
+        batch_size=args.tasks_per_step,
+        max_steps=args.total_steps,
+        max_items=args.max_items(len(tasks)),
+    )
     if args.judge_model:
         judge = Judge(args, run.folder, JUDGE_PROMPT, vllm_settings(judge_engine_args(args)))
         file.environment = functools.partial(file.environment, judge=judge)
@@ -659,7 +665,7 @@ def main(args: Args) -> None:
         with run.timed("time/rollout"):
             feed.wait()  # with --overlap, an episode keeps one version of the weights
         with run.timed("time/sync"):
-            if run.syncs(args.sync_interval):  # and before each evaluation or checkpoint
+            if run.syncs(args.sync_interval):  # at that interval, and before each evaluation or checkpoint
                 sync_weights(args, engine, policy, run.step)
         run.stop_clock()  # time/step leaves out what follows
 

@@ -538,8 +538,15 @@ def main(args: Args) -> None:
         return
 
     job.join_ranks(args.longest_wait, core_share=0.5 if args.overlaps else 1.0)
-    max_tasks = args.max_items(len(tasks))
-    run = Run(args, __file__, (tasks, experts), args.tasks_per_step, args.total_steps, max_tasks, tasks[0].file.path)
+    run = Run(
+        args,
+        script=__file__,
+        task_file=tasks[0].file.path,
+        data=(tasks, experts),  # a resume must find the same
+        batch_size=args.tasks_per_step,
+        max_steps=args.total_steps,
+        max_items=args.max_items(len(tasks)),
+    )
     policy = load_policy(args)
     reference = load_reference(args, policy) if args.kl_coef else None
     ulysses.enable([policy, reference] if reference else [policy], args.sequence_parallel_size, args.max_model_len)
@@ -575,7 +582,7 @@ def main(args: Args) -> None:
         with run.timed("time/rollout"):
             feed.wait()  # with --overlap, an episode keeps one version of the weights
         with run.timed("time/sync"):
-            if run.syncs(args.sync_interval):  # and before each evaluation or checkpoint
+            if run.syncs(args.sync_interval):  # at that interval, and before each evaluation or checkpoint
                 sync_weights(args, engine, policy, run.step)
         run.stop_clock()  # time/step leaves out what follows
 

@@ -398,10 +398,14 @@ def main(args: Args) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     job.join_ranks(timeout=3600)
-    data = (digest, train_indices.tobytes())
-    max_sequences = args.max_items(len(train_indices))
     run = Run(
-        args, __file__, data, args.batch_size, args.total_steps, max_sequences, fixed=["model_revision", "freeze"]
+        args,
+        script=__file__,
+        data=(digest, train_indices.tobytes()),  # a resume must find the same
+        batch_size=args.batch_size,
+        max_steps=args.total_steps,
+        max_items=args.max_items(len(train_indices)),
+        fixed=["model_revision", "freeze"],
     )
     if not run.resumed:
         run.state |= {"strikes": 0, "best_step": None, "best_loss": None}

@@ -9,7 +9,8 @@ updated from a guess: the policy's place between a weak and a strong model, whos
     p = weak + c (strong - weak), where c is the policy's place between them     Selector.guess
 
 Guesses need `--feature-keys`, which `--measure` can add to a data set. Against grpo_multistep.py, the method is the
-section "Task selection", and `select` and `update` in the loop. The rest is pass rates, and pass@k.
+section "Task selection", and `select` and `update` in the loop. The rest reads and measures pass rates, reports
+pass@k, and leaves out DAPO's filter of groups.
 
     accelerate launch bots_selector.py
     accelerate launch bots_selector.py --config configs/bots_selector/standard.yaml --dataset problems.jsonl
@@ -39,24 +40,12 @@ from runtime.engine import client, colocated, feeds, resolve, rollouts, sampler,
 from runtime.model import export, forward_check, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.contract import Task, load_task_file, read_tasks, split_tasks
-from utils import checkpoint, health, job, lifetime, metrics
+from utils import checkpoint, flags, health, job, lifetime, metrics
 from utils.config import parse_args
 from utils.data import DataRow, text_cell
 from utils.episodes import Episode, Request, Row, first_sampled, gather_groups, graded, own_groups
 from utils.errors import require
-from utils.flags import (
-    NAMES_DATA,
-    Beta,
-    DualClip,
-    GroupSize,
-    OverlapFlags,
-    RLFlags,
-    Share,
-    SplitFlags,
-    TaskFlags,
-    TaskName,
-    Temperature,
-)
+from utils.flags import NAMES_DATA, Beta, DualClip, GroupSize, Share, TaskName, Temperature
 from utils.job import progress, say
 from utils.logger import claim_folder
 from utils.run import Run, follow_schedule
@@ -66,7 +55,7 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 
 
 @dataclass
-class Args(TaskFlags, OverlapFlags, SplitFlags, RLFlags):
+class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, flags.RLFlags):
     """GRPO with Bayesian task selection. With no flags, a small model picks from built-in arithmetic."""
 
     selector: Literal["bots", "random", "easy-to-hard"] = "bots"  # how a step's tasks are chosen

@@ -43,12 +43,12 @@ from tasks.contract import Limits, Task, TaskFile, read_tasks, split_tasks
 from tasks.mail import questions, tools
 from tasks.mail.judge import Judge, JudgedFlags, check_judge_flags, judge_engine_args, judge_outage
 from tasks.mail.mailbox import Mailbox, open_mailbox
-from utils import checkpoint, health, job, lifetime, metrics
+from utils import checkpoint, flags, health, job, lifetime, metrics
 from utils.chat import Message
 from utils.config import parse_args
 from utils.episodes import Episode, Request, Row, gather_groups, graded, own_groups
 from utils.errors import RunError, require
-from utils.flags import Beta, DataName, GroupSize, OverlapFlags, SplitFlags, Temperature
+from utils.flags import Beta, DataName, GroupSize, Temperature
 from utils.job import say
 from utils.replay import Item, ReplayBuffer
 from utils.run import Run, follow_schedule
@@ -60,7 +60,7 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 
 
 @dataclass
-class Args(OverlapFlags, SplitFlags, JudgedFlags):
+class Args(flags.OverlapFlags, flags.SplitFlags, JudgedFlags):
     """An email search agent, trained off-policy. With no flags, a small model learns a generated mailbox."""
 
     mailbox: DataName = None  # mbox, Maildir, folder of messages, table, Hub id or built .db (default: generated)

@@ -33,11 +33,11 @@ from runtime.engine import client, colocated, feeds, resolve, rollouts, sampler,
 from runtime.model import export, forward_check, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.contract import Task, load_task_file, read_tasks, split_tasks
-from utils import checkpoint, health, job, lifetime, metrics
+from utils import checkpoint, flags, health, job, lifetime, metrics
 from utils.config import parse_args
 from utils.episodes import Episode, Request, Row, first_sampled, gather_groups, graded, own_groups
 from utils.errors import require
-from utils.flags import Beta, DualClip, GroupSize, OverlapFlags, RLFlags, SplitFlags, TaskFlags, Temperature
+from utils.flags import Beta, DualClip, GroupSize, Temperature
 from utils.run import Run, follow_schedule
 from utils.seeds import derive_seed
 
@@ -45,7 +45,7 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 
 
 @dataclass
-class Args(TaskFlags, OverlapFlags, SplitFlags, RLFlags):
+class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, flags.RLFlags):
     """Multi-step GRPO on a task file. With no flags, a small model learns to use a calculator."""
 
     tasks_per_step: PositiveInt = 8  # tasks in a step, over all ranks

@@ -39,25 +39,13 @@ from runtime.model import export, forward_check, models, packing, ulysses
 from runtime.model.logprobs import TokenLogprobs
 from tasks import tool_calls
 from tasks.contract import Task, load_task_file, read_tasks, split_tasks
-from utils import checkpoint, health, job, lifetime, metrics
+from utils import checkpoint, flags, health, job, lifetime, metrics
 from utils.chat import Message
 from utils.config import parse_args
 from utils.data import DataRow, UnusableRow, numbered, usable_rows
 from utils.episodes import Episode, Request, Row, first_sampled, gather_groups, graded, make_row, own_groups
 from utils.errors import RunError, require
-from utils.flags import (
-    Beta,
-    DataName,
-    DualClip,
-    GroupSize,
-    OverlapFlags,
-    RLFlags,
-    Share,
-    SplitFlags,
-    TaskFlags,
-    TaskName,
-    Temperature,
-)
+from utils.flags import Beta, DataName, DualClip, GroupSize, Share, TaskName, Temperature
 from utils.job import say
 from utils.run import Run, follow_schedule
 from utils.seeds import derive_seed, shuffled_index
@@ -66,7 +54,7 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 
 
 @dataclass
-class Args(TaskFlags, OverlapFlags, SplitFlags, RLFlags):
+class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, flags.RLFlags):
     """CHORD on tool calling. With no flags, a small model learns built-in tools from rewards and demonstrations."""
 
     expert_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.33  # share of a step's rows that are expert rows

@@ -46,11 +46,11 @@ from tasks.graph.questions import Rejected, Task, draw_tasks, generator_prompts,
 from tasks.graph.roles import FIXED_FLAGS, GeneratorFlags, generator_args, make_plan, steps_of_role
 from tasks.graph.swarm import Executor, SwarmFlags, context
 from tasks.graph.world import Graph, GraphFlags, load_graphs
-from utils import checkpoint, health, job, lifetime, metrics
+from utils import checkpoint, flags, health, job, lifetime, metrics
 from utils.config import parse_args
 from utils.episodes import Episode, Request, Row, first_sampled, gather_groups, graded, own_groups
 from utils.errors import require
-from utils.flags import Beta, DualClip, GroupSize, RLFlags, Share, Temperature
+from utils.flags import Beta, DualClip, GroupSize, Share, Temperature
 from utils.job import say
 from utils.logger import Logger, claim_folder
 from utils.run import Run, follow_schedule
@@ -60,7 +60,7 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 
 
 @dataclass
-class Args(GeneratorFlags, SwarmFlags, GraphFlags, RLFlags):
+class Args(GeneratorFlags, SwarmFlags, GraphFlags, flags.RLFlags):
     """Self-play on a graph. With no flags, two small models play on generated graphs."""
 
     rounds: NonNegativeInt = 5  # rounds of play; 0 only evaluates

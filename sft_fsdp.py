@@ -34,19 +34,19 @@ from runtime.chat.template import Chat, load_chat
 from runtime.model import export, forward_check, hardware, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.bookings import generate_conversations
-from utils import checkpoint, health, job, lifetime
+from utils import checkpoint, flags, health, job, lifetime
 from utils.config import parse_args, read_preset
 from utils.data import numbered
 from utils.episodes import Row
 from utils.errors import RunError, require
-from utils.flags import Beta, DataFlags, Decay, Share, TrainFlags
+from utils.flags import Beta, Decay, Share
 from utils.job import say
 from utils.run import Run, follow_schedule
 from utils.seeds import derive_seed, seed_everything
 
 
 @dataclass
-class Args(DataFlags, TrainFlags):
+class Args(flags.DataFlags, flags.TrainFlags):
     """Supervised fine-tuning. With no flags, a small model learns built-in conversations."""
 
     conversation_column: str | None = None  # column with the messages or the text (default: found by its name)

@@ -11,7 +11,11 @@ import transformers
 
 import grpo_multistep as grpo
 from runtime.chat.template import Chat
+from runtime.model.models import full_weights
+from tasks.contract import Task, load_task_file
 from utils import job
+from utils.config import parse_args
+from utils.episodes import gather_groups
 from utils.errors import RunError
 from utils.lifetime import run_program
 
@@ -44,15 +48,16 @@ def save(name, folder, tied=False):
 
 
 def gap(args, chat, engine, policy):
-    tasks = {0: grpo.Task("A long prompt, which the prefix cache will hold. " * 3, 0)}
-    groups = grpo.gather_groups(grpo.rollout(args, chat, engine, tasks))
+    file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
+    tasks = {0: Task(file, {"question": "A long prompt, which the prefix cache will hold. " * 3})}
+    groups = gather_groups(grpo.rollout(args, chat, engine, tasks))
     assert len({tuple(episode.tokens) for episode in groups[0]}) > 1, "the model's top-k of 1 was used"
     return grpo.backward(args, policy, None, grpo.build_rows(args, groups))["sampler/logprob_gap"]
 
 
 def fill_with_nan(engine, policy):
     """As after the deepest sleep. On a CPU, packed copies of the weights can only be reached by loading."""
-    weights = grpo.full_weights(policy, as_saved=True)
+    weights = full_weights(policy, as_saved=True)
     engine.load_weights((name, torch.full_like(weight, torch.nan)) for name, weight in weights)
     engine.llm.apply_model(lambda model: [parameter.data.fill_(torch.nan) is None for parameter in model.parameters()])
 
@@ -60,8 +65,9 @@ def fill_with_nan(engine, policy):
 def check_sync(name, tied):
     with tempfile.TemporaryDirectory() as folder:
         model = save(name, folder, tied)
-        flags = "--rollout colocate --no-skip-zero-advantage --max-turns 2 --max-model-len 512"
-        args = grpo.parse_args(grpo.Args, support.small_run(model, folder, flags))
+        flags = f"--task {support.NOISY_TASK} --rollout colocate --no-skip-zero-advantage"
+        flags += " --max-turns 2 --max-model-len 512"
+        args = parse_args(grpo.Args, support.small_run(model, folder, flags))
         grpo.resolve_args(args)
         chat = Chat(model)
         policies = [grpo.load_policy(replace(args, lora_rank=rank)) for rank in (0, 4)]  # first, as in a recipe
@@ -75,7 +81,7 @@ def check_sync(name, tied):
             after = gap(args, chat, engine, policy)
             assert after < (1e-3 if args.dtype == "float32" else 0.1), (name, after)
 
-        weights = list(grpo.full_weights(policy, as_saved=True))
+        weights = list(full_weights(policy, as_saved=True))
         for left_out in (len(weights) // 2, len(weights) // 2 + 1):
             try:
                 engine.load_weights(weights[:left_out] + weights[left_out + 1 :])
@@ -88,7 +94,6 @@ def check_sync(name, tied):
 
 def main():
     job.join_ranks(timeout=600)
-    grpo.Environment = support.NoisyEnvironment
     transformers.logging.set_verbosity_error()
     # The engines stay referenced, because one that is collected takes the process group with it.
     return [check_sync(word.removesuffix("+tied"), word.endswith("+tied")) for word in sys.argv[1:]]

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import grpo_multistep as grpo
-from runtime.model import logprobs
+from runtime.model import logprobs, packing
 from utils import job
 from utils.episodes import Completion, Episode
 from utils.job import say
@@ -47,7 +47,7 @@ def make_groups(rewards=((1, 0, 0.5, 0.5), (0.35, 0.35, 0.35), (0, 1, 1))):
         for episode in groups[-1]:
             for _ in range(rng.randint(1, 3)):
                 reply = tokens(1, 6)
-                episode.add_turn(Completion(reply, [rng.uniform(-7.5, -5) for _ in reply], True), "", 0)
+                episode.add_turn(Completion(reply, [rng.uniform(-7.5, -5) for _ in reply], True), "")
                 episode.tokens += tokens(2, 4)
     groups[0][min(1, len(groups[0]) - 1)].truncated = True
     return groups
@@ -99,7 +99,7 @@ def perturb(policy, scale=0.02):
 
 
 def compare(model_folder, groups=None, tolerance=1e-5, with_failures=False, **flags):
-    args = grpo.Args(model=model_folder, rollout="transformers", temperature=0.7, **flags)
+    args = grpo.Args(model=model_folder, rollout="transformers", temperature=0.7, max_response_tokens=28, **flags)
     grpo.resolve_args(args)
     groups = groups or make_groups()
     policy = grpo.load_policy(args)
@@ -143,7 +143,7 @@ def compare_all():
     groups[0][1] = copy.deepcopy(groups[0][0])
     groups[0][1].reward, groups[0][1].turns[0].logprobs[0] = 0, -9.0
     rows = grpo.build_rows(grpo.Args(), groups)
-    assert job.gather([len(batch.tree.targets) > 0 for batch in grpo.pack(rows, 1000)]) == [True, False]
+    assert job.gather([len(batch.tree.targets) > 0 for batch in packing.pack(rows, 1000)]) == [True, False]
     for flags in ({}, {"lora_rank": 3, "kl_coef": 0.1, "entropy_coef": 0.1}):
         compare(sys.argv[1], groups, **flags)
     say("all gradients agree")

@@ -48,7 +48,7 @@ def parse_args(cls: type[Args], argv: list[str] | None = None) -> Args:
 def _parse(cls: type[Args], argv: list[str], defaults: dict[str, Any]) -> Args:
     args = tyro.cli(cls, args=argv, default=cls(**defaults))
     for name, annotation in flag_types(cls).items():
-        validate(annotation, getattr(args, name), "--" + name.replace("_", "-"))
+        validate(annotation, vars(args)[name], "--" + name.replace("_", "-"))
     return args
 
 
@@ -146,11 +146,13 @@ def preset_text(path: str) -> str:
     with open_text(Path(path).expanduser()) as file:
         text = file.read(MAX_PRESET_CHARS + 1)
     require(len(text) <= MAX_PRESET_CHARS, f"{path}: a preset holds at most {MAX_PRESET_CHARS:,} characters")
+    if text.lstrip().startswith("{"):
+        text = text.replace("\t", " ")  # JSON with a trailing comma is left to YAML, which forbids tabs
     return text
 
 
 def _json_object(text: str, **options: Any) -> dict[str, Any] | None:
-    """None where the text is not one. YAML reads most JSON too, but neither its tabs nor all of its escapes."""
+    """None where the text is not one. YAML reads most JSON too, but not all of its escapes."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(dict(pairs)) < len(pairs):

@@ -17,7 +17,7 @@ from utils.job import say
 
 GZIP_START = b"\x1f\x8b"
 WORKBOOK_STARTS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")  # .xlsx, which is a zip file, and .xls
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 HEAD_BYTES = 1_000_000  # these decide the encoding
 MAX_PACKING_RATIO, MIN_UNPACKED_LIMIT = 200, 256 * 2**20  # a small file may pack better than that
 

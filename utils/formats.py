@@ -206,8 +206,11 @@ def _table_rows(
         line = lines_above + 1  # on which the current row starts; a quoted cell can span several
         try:
             header = [column_key(name) for name in next(reader)] if has_header else list(unnamed)
-            repeated = [name for name in header if name and header.count(name) > 1]
-            require(not repeated, f"{path} line {line}: a column is named twice")
+            for name in header:
+                if name and header.count(name) > 1:
+                    may_be_read = name in columns or not columns
+                    require(not may_be_read, f"{path} line {line}: the column {name!r} is named twice")
+                    remark(f"the column {name!r} is named twice, and only the last is kept")
             line = lines_above + reader.line_num + 1
             for cells in reader:
                 if "".join(cells[len(header) :]).strip():

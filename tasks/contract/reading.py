@@ -56,10 +56,17 @@ class _EmptyRow(DataRow):
 def _some_columns(file: TaskFile) -> set[str]:
     """Those that the task asks for until it misses one. They tell a table's header from a title above it."""
     row = _EmptyRow({})
-    with contextlib.suppress(Exception), file.wrap(file.environment(row), Episode(group=0)) as env:
-        if not isinstance(env, AgentEnvironment):
-            env.prompt()
-    return row.read | set(file.renamed.values())
+    try:
+        with file.wrap(file.environment(row), Episode(group=0)) as env:
+            if not isinstance(env, AgentEnvironment):
+                env.prompt()
+    except KeyError as error:  # `format(**row)` asks for a column without a word to the row
+        row.read.update(column_key(name) for name in error.args)
+    except Exception:  # the real rows will show whether the task is at fault
+        pass
+    if not row.read:
+        return set(file.renamed.values())
+    return row.read | set(file.columns.values())
 
 
 class _Reader:
@@ -79,10 +86,12 @@ class _Reader:
 
     def _as_task(self, row: DataRow) -> Task:
         task = Task(self.file, dict(row))
-        for column in self.file.renamed.values():
-            _require_column(row, column)
         if self.generated:
             row.read.update(row)  # they are the file's own business
+        else:
+            for column in self.file.renamed.values():
+                _require_column(row, column)
+                row.read.add(column)
         try:
             self._try_out(task, row)
         except (UnusableRow, RunError):

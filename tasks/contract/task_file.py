@@ -35,7 +35,7 @@ class TaskFile:
 
     @property
     def renamed(self) -> dict[str, str]:
-        return {name: column for name, column in self.columns.items() if column_key(column) != name}
+        return {name: column_key(column) for name, column in self.columns.items() if column_key(column) != name}
 
     def wrap(self, own: Any, episode: Episode) -> contextlib.AbstractContextManager[TaskEnvironment]:
         kind = TaskEnvironment if hasattr(own, "prompt") else AgentEnvironment
@@ -49,12 +49,13 @@ class Task:
     key: int = 0  # tasks with one key are the same problem, and stay on one side of the split
     has_split_key: bool = False  # the key is the file's own, and not that of the prompt
 
+    def _renamed_row(self) -> dict[str, Any]:
+        """The file's own rows lack the columns of a user's evaluation set, and stay as they are."""
+        return self.row | {name: self.row[column] for name, column in self.file.renamed.items() if column in self.row}
+
     def own_row(self) -> DataRow:
         """A copy, so that no episode reaches another's."""
-        row = DataRow(copy.deepcopy(self.row))
-        for name, column in self.file.renamed.items():
-            row[name] = row.get(column)
-        return row
+        return DataRow(copy.deepcopy(self._renamed_row()))
 
     def environment(self) -> Any:
         """A new one of the file's own."""
@@ -85,9 +86,7 @@ class Task:
 
     def __repr__(self) -> str:
         """Checkpoints know their data by it."""
-        return stable_text(
-            self.row | {name: self.row.get(column_key(column)) for name, column in self.file.renamed.items()}
-        )
+        return stable_text(self._renamed_row())
 
 
 def stable_text(value: Any) -> str:

@@ -1,20 +1,22 @@
-"""bots_selector.py in an environment where a random model passes now and then, and the grader sometimes fails."""
+"""A task file of maths rows in which a random model passes now and then, and the grader sometimes fails."""
 
 import math
 
-import support
+import noisy_task
 
-import bots_selector as bots
+from tasks import maths
 
 
-class Environment(support.NoisyEnvironment):
+def generate_rows(per_level=10):
+    return maths.generate_rows(per_level)
+
+
+class Environment(noisy_task.Environment):
+    def __init__(self, row):
+        self.messages, self.noise, self.correct = maths.Environment(row).prompt(), 0, False
+
     def prompt(self):
-        return self.task.prompt
+        return self.messages
 
     def reward(self):
         return math.nan if self.noise % 7 == 1 else float(self.correct)
-
-
-if __name__ == "__main__":
-    bots.Environment = Environment
-    bots.run_program(lambda: bots.main(bots.parse_args(bots.Args)))

@@ -35,3 +35,8 @@ def play(chat, task, replies, flags="", row=None):
     file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
     (episode,) = grpo.rollout(args, chat, engine, {0: Task(file, row or {})}, greedy=True)
     return episode, engine.prompts
+
+
+def load_tasks(chat, flags, recipe=grpo):
+    """What a recipe reads at its start: training tasks, and those for evaluation."""
+    return recipe.load_tasks(parse_args(recipe.Args, flags.split()), chat)

@@ -9,16 +9,15 @@ from support import ROOT
 ORIGINAL = "grpo_multistep.py"
 # Definitions that have a namesake in the original and differ from it by design.
 DIFFERENT = {
-    "bots_selector.py": "Environment reference_is_right load_tasks compute_advantages episode_metrics evaluate",
-    "email_agent.py": "Environment load_tasks play rollout compute_advantages build_rows backward train "
-    "episode_metrics evaluate reference_is_right",
+    "bots_selector.py": "load_tasks compute_advantages episode_metrics evaluate",
+    "email_agent.py": "load_tasks play compute_advantages build_rows backward train episode_metrics evaluate",
     "mix_chord.py": "load_tasks play compute_advantages build_rows backward",
     "selfplay_graph.py": "rollout compute_advantages build_rows episode_metrics evaluate",
     "sft_fsdp.py": "load_policy make_optimizer backward evaluate",
 }
 # Flags whose help differs because their meaning does.
 REWORDED = {
-    "bots_selector.py": "question_column answer_column temperature",
+    "bots_selector.py": "temperature",
     "email_agent.py": "updates_per_batch",
     "mix_chord.py": "",
     "selfplay_graph.py": "kl_coef",
@@ -77,7 +76,14 @@ def test_shared_flags_have_one_type_and_one_meaning(script):
     assert {name for name in shared if ours[name][1] != theirs[name][1]} == set(REWORDED[script].split())
 
 
-@pytest.mark.parametrize(("pattern", "forbidden"), [("*.py", []), ("tasks/*.py", []), ("utils/*.py", ["tasks"])])
-def test_imports_go_one_way(pattern, forbidden):
-    never = {"cleanrft", *forbidden, *(path.stem for path in ROOT.glob("*.py"))}
-    assert [path.name for path in ROOT.glob(pattern) if imports(path) & never] == []
+def test_no_recipe_imports_another_or_the_command():
+    """import-linter holds the packages, and cannot see into the scripts."""
+    never = {"cleanrft", *(path.stem for path in ROOT.glob("*.py"))}
+    assert [path.name for path in ROOT.glob("*.py") if imports(path) & never] == []
+
+
+@pytest.mark.parametrize("package", ["utils", "runtime", "tasks"])
+def test_shared_code_never_asks_which_recipe_calls_it(package):
+    asking = re.compile(r"\bargs: Any\b|\b(getattr|hasattr|isinstance)\((self\.)?args\b")
+    found = [str(path.relative_to(ROOT)) for path in (ROOT / package).rglob("*.py") if asking.search(path.read_text())]
+    assert found == []

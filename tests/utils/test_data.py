@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utils import formats as row_formats
-from utils.data import read_rows, text_cell, usable_rows
+from utils import files, formats
+from utils.data import text_cell, usable_rows
 from utils.errors import RunError
+from utils.sources import Source
 
 ROWS = [{"question": 'Zoë said "5; 6, €7"\nthen?', "answer": "007"}, {"question": "Two", "answer": "2.5"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -24,11 +25,11 @@ def table(rows, delimiter=",", header=("question", "answer")):
 
 
 def read(path, **options):
-    rows = read_rows(str(path), ["question", "answer"], **options)
+    rows = Source(str(path), **options).rows(["question", "answer"])
     return list(usable_rows(rows, lambda row: {name: text_cell(row, name) for name in ROWS[0]}, str(path)))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -38,6 +39,7 @@ def read(path, **options):
         ("a.jsonl.gz", JSONL.replace("answer", "Answer").replace('"2.5"', "2.5")),
         ("a.csv", table(ROWS)),
         ("a.csv", "Tasks, spring term\r\n\r\n" + table(ROWS, ";", ("Question ", "ANSWER")) + ";\r\n"),
+        ("a.csv", table([row | {"a": 1, "b": 2} for row in ROWS], ",", ("question", "answer", "note", "note"))),
         ("a.tsv.gz", table(ROWS, "\t")),
     ],
 )
@@ -61,6 +63,7 @@ def test_files_as_people_save_them(tmp_path, name, text, encoding):
         ("a.csv", table(ROWS) + "one, two,3\n", "line 5: more cells than columns"),
         ("a.csv", table(ROWS) + '"open,3\nnext,4\n', "line 5: broken CSV"),
         ("a.csv", "x,y\n1,2\n", "no header"),
+        ("a.csv", "question,answer,Answer\n1,2,3\n", "line 1: the column 'answer' is named twice"),
         ("a.csv", b"PK\3\4", "workbook"),
         ("a.parquet", JSONL, "broken Parquet"),
     ],
@@ -71,6 +74,16 @@ def test_broken_files_are_refused_with_the_place(tmp_path, name, content, messag
         read(tmp_path / name)
 
 
+def test_a_file_whose_head_is_ascii_is_read_as_utf8(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "HEAD_BYTES", 100)
+    text = json.dumps(ROWS[1]) + "\n" * 100 + JSONL
+    (tmp_path / "a.jsonl").write_bytes(text.encode())
+    assert read(tmp_path / "a.jsonl") == [ROWS[1], *ROWS]
+    (tmp_path / "a.jsonl").write_bytes(text.encode("cp1252"))
+    with pytest.raises(RunError, match="line 101: not UTF-8"):
+        read(tmp_path / "a.jsonl")
+
+
 cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=8).map(lambda text: f"a{text}z")
 
 
@@ -78,17 +91,17 @@ cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), max_siz
 def test_any_text_survives_a_round_trip_across_read_chunks(tmp_path_factory, rows, delimiter):
     folder = tmp_path_factory.getbasetemp()
     rows = [{name: row[name] for name in ROWS[0]} for row in rows]
-    files = {"t.csv": table(rows, delimiter), "t.json": json.dumps(rows, indent=1)}
-    files["t.jsonl"] = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    for name, text in files.items():
+    texts = {"t.csv": table(rows, delimiter), "t.json": json.dumps(rows, indent=1)}
+    texts["t.jsonl"] = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    for name, text in texts.items():
         (folder / name).write_bytes(text.encode())
-        with mock.patch.object(row_formats, "MAX_ROW_CHARS", 300):
+        with mock.patch.object(formats, "MAX_ROW_CHARS", 300):
             assert read(folder / name) == rows
 
 
 @pytest.mark.parametrize("length", [1100, 50_000])
 def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, length):
-    monkeypatch.setattr(row_formats, "MAX_ROW_CHARS", 1000)
+    monkeypatch.setattr(formats, "MAX_ROW_CHARS", 1000)
     (tmp_path / "a.jsonl").write_text(JSONL + json.dumps({"question": "x" * length}), encoding="utf-8")
     with pytest.raises(RunError, match="line 3: a row is over 1,000 characters"):
         read(tmp_path / "a.jsonl")

@@ -1,3 +1,4 @@
+import math
 import random
 from collections import Counter
 
@@ -7,6 +8,7 @@ import torch
 import transformers
 
 from runtime.engine.sampler import TransformersSampler
+from runtime.model.logprobs import tree_limit
 from utils.episodes import Request
 
 STOPS = list(range(100, 160))
@@ -34,10 +36,8 @@ def assert_true_logprobs(model, requests, completions):
 )
 def test_logprobs_are_the_models_over_several_turns(tmp_path, family, config):
     folder = support.save_tiny_model(tmp_path, family, **config)
-    sampler, model = (
-        TransformersSampler(folder, "float32", STOPS),
-        transformers.AutoModelForCausalLM.from_pretrained(folder),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    sampler = TransformersSampler(folder, "float32", STOPS, tree_limit(model))
     rng = random.Random(0)
     prompts = [[rng.choice([5, 6]) for _ in range(rng.randint(1, 6))] for _ in range(20)]  # some are prefixes of others
     for _ in range(4):
@@ -52,7 +52,7 @@ def test_logprobs_are_the_models_over_several_turns(tmp_path, family, config):
 
 
 def test_a_prefix_is_computed_once_and_finished_rows_are_dropped(tiny):
-    sampler, computed = TransformersSampler(tiny, "float32", STOPS), []
+    sampler, computed = TransformersSampler(tiny, "float32", STOPS, math.inf), []
     sampler.model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].numel()))
     prompt = list(range(10, 40))
     completions = sampler.generate([Request(prompt, 12, 1.0, seed) for seed in range(8)])
@@ -66,7 +66,7 @@ def test_a_prefix_is_computed_once_and_finished_rows_are_dropped(tiny):
 
 def test_new_weights_invalidate_the_cache(tiny):
     sampler, model = (
-        TransformersSampler(tiny, "float32", STOPS),
+        TransformersSampler(tiny, "float32", STOPS, math.inf),
         transformers.AutoModelForCausalLM.from_pretrained(tiny),
     )
     requests = [Request(list(range(10, 90)), 5, 1.0, 0)]
@@ -76,7 +76,7 @@ def test_new_weights_invalidate_the_cache(tiny):
 
 
 def test_tokens_follow_the_tempered_distribution_and_their_own_seed(tiny):
-    sampler = TransformersSampler(tiny, "float32", STOPS)
+    sampler = TransformersSampler(tiny, "float32", STOPS, math.inf)
     requests = [Request([5, 6, 7], 1, 0.3, seed) for seed in range(3000)]
     completions = sampler.generate(requests)
     counts = Counter(completion.tokens[0] for completion in completions)

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 import threading
+import types
 
 import gradients
 import pytest
@@ -13,7 +14,6 @@ from support import read_jsonl, without_timings
 
 import bots_selector as bots
 import grpo_multistep as grpo
-from tasks.contract.task_file import load_module
 from utils.config import parse_args
 from utils.episodes import Episode
 from utils.errors import RunError
@@ -215,7 +215,7 @@ def test_a_broken_contract_is_named_with_its_file_under_inspect(run, tmp_path, o
 
 
 def test_an_unknown_task_lists_those_that_ship(run):
-    with pytest.raises(RunError, match="tasks/ has only arithmetic, boxed_maths"):
+    with pytest.raises(RunError, match="tasks/ has only arithmetic, boxed_maths, calculator"):
         run("maze")
 
 
@@ -249,6 +249,21 @@ def test_a_bad_call_gets_a_short_error_and_the_episode_goes_on(chat, tmp_path, r
     observation = episode.messages[-2]["content"]
     assert error in observation and len(observation) < 400
     assert (episode.reward, episode.info["tools"]["errors"]) == (1, 1)
+
+
+def test_messages_from_step_are_appended(chat, tmp_path):
+    messages = [{"role": "tool", "content": "42"}, {"role": "user", "content": "And now?"}]
+    source = NOISY.replace("self.noise % 1000 if self.noise % 3 else None", f"{messages} if reply == 'more' else None")
+    episode, prompts = play(chat, write_task(tmp_path, source), ["more", "done"], row={"word": "Go."})
+    assert episode.messages[2]["content"] == "<tool_response>\n42\n</tool_response>\nAnd now?"
+    assert prompts[1] == chat.prompt(episode.messages[:3]) and not episode.failed
+
+
+def test_a_tuple_from_step_is_refused(chat, tmp_path):
+    """It is what gym's `step` returns, and would be shown to the model as text."""
+    source = NOISY.replace("self.noise % 1000 if self.noise % 3 else None", "'seen', 1.0, True")
+    episode, prompts = play(chat, write_task(tmp_path, source), ["more"], row={"word": "Go."})
+    assert episode.failed and "step() must return text, messages or None" in episode.error and len(prompts) == 1
 
 
 def test_a_huge_result_is_cut_and_special_tokens_in_it_stay_text(chat, tmp_path):
@@ -289,11 +304,11 @@ def test_a_run_in_which_most_episodes_fail_saves_and_stops_with_the_cause(run, t
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_3"]
 
 
-def test_episodes_run_at_once_up_to_the_bound(run, tmp_path):
+def test_episodes_run_at_once_up_to_the_bound(run, tmp_path, monkeypatch):
     source = NOISY.replace("time.sleep(time.time_ns() % 7 / 1000)", "pass").replace(
-        '            return {"odd"', '            meet()\n            return {"odd"'
+        '            return {"odd"', '            meeting.meet()\n            return {"odd"'
     )
-    task = write_task(tmp_path, source)
+    task = write_task(tmp_path, source.replace("import time", "import meeting, time"))
     barrier, inside, most = threading.Barrier(4, timeout=60), set(), []
 
     def meet():
@@ -302,7 +317,7 @@ def test_episodes_run_at_once_up_to_the_bound(run, tmp_path):
         barrier.wait()
         inside.remove(threading.get_ident())
 
-    load_module(task).meet = meet
+    monkeypatch.setitem(sys.modules, "meeting", types.SimpleNamespace(meet=meet))
     step = run(task, "--max-concurrent-episodes 4 --max-turns 1 --total-steps 1 --eval-interval 0")[1]
     assert step["episodes/failed"] == 0 and max(most) == 4
 

@@ -1,14 +1,20 @@
-from fractions import Fraction
+"""GRPO's default task, and the limits of an episode in it."""
 
 import pytest
 import support
 from hypothesis import given
 from hypothesis import strategies as st
+from scripted_engine import load_tasks
 
 import grpo_multistep as grpo
+from tasks import calculator
+from tasks.contract import Task, load_task_file, read_tasks
 from utils.episodes import Completion
 
-TASK = grpo.Task("Tom has 1000 eggs. Tom finds 300 more. Tom sells 66.", Fraction(1234), (("+", 300), ("-", 66)))
+ROW = {
+    "question": "Tom has 1000 eggs. Tom finds 300 more. Tom sells 66.",
+    "answer": "<<1000+300=1300>> <<1300-66=1234>> #### 1234",
+}
 
 
 @pytest.mark.parametrize(
@@ -25,14 +31,14 @@ TASK = grpo.Task("Tom has 1000 eggs. Tom finds 300 more. Tom sells 66.", Fractio
     ],
 )
 def test_calculator(expression, result):
-    assert grpo.calculate(expression)[1] == result
+    assert calculator.calculate(expression)[1] == result
 
 
 @pytest.mark.parametrize(
     "expression", ["1/0", "9**9**9", "9" * 5000 + "*9", "__import__('os')", "", "1e999999*1", "(1+2)*3", "5"]
 )
 def test_calculator_refuses(expression):
-    assert grpo.calculate(expression)[1].startswith("error")
+    assert calculator.calculate(expression)[1].startswith("error")
 
 
 @pytest.mark.parametrize(
@@ -55,7 +61,7 @@ def test_calculator_refuses(expression):
     ],
 )
 def test_the_first_tag_outside_the_reasoning_is_graded(reply, correct):
-    env = grpo.Environment(TASK)
+    env = calculator.Environment(ROW)
     assert env.step(reply) is None
     assert (env.correct, env.reward()) == (correct, float(correct))
 
@@ -65,7 +71,7 @@ pieces = st.sampled_from(["<calc>", "</calc>", "<answer>", "</answer>", "<think>
 
 @given(st.lists(st.lists(pieces | st.text(max_size=3), max_size=12).map("".join), max_size=4))
 def test_no_reply_raises(replies):
-    env = grpo.Environment(TASK)
+    env = calculator.Environment(ROW)
     for reply in replies:
         for text in (reply, f"<calc>{reply}</calc>", f"<answer>{reply}</answer>"):
             assert len(env.step(text) or "") < 500
@@ -73,7 +79,7 @@ def test_no_reply_raises(replies):
 
 
 def test_right_steps_with_a_wrong_answer_score_between_nothing_and_a_right_answer():
-    env = grpo.Environment(TASK)
+    env = calculator.Environment(ROW)
     rewards = [env.reward()]
     for reply in ("<calc>1000 + 300</calc>", "<calc>1300 - 66</calc>", "<answer>1234</answer>"):
         env.step(reply)
@@ -81,21 +87,23 @@ def test_right_steps_with_a_wrong_answer_score_between_nothing_and_a_right_answe
     assert rewards == pytest.approx([0, 0.4, 0.8, 1])
 
 
-def test_built_in_tasks_are_disjoint_and_take_one_to_three_calls(tiny, chat):
-    tasks, held_out = grpo.load_tasks(grpo.Args(), chat)
-    assert not {task.question for task in tasks} & {task.question for task in held_out}
-    assert [len(task.steps) for task in held_out] == [1, 2, 3] * 20
-    for task in held_out:
-        start, *events, _ = task.question.split(". ")
+def test_built_in_tasks_are_disjoint_and_take_one_to_three_calls(chat):
+    tasks, held_out = load_tasks(chat, "--task calculator --task-args count=600 --eval-size 60")
+    assert not {task.row["question"] for task in tasks} & {task.row["question"] for task in held_out}
+    problems = [task.environment().problem for task in held_out]
+    assert [len(problem.steps) for problem in problems] == [1, 2, 3] * 20
+    for problem in problems:
+        start, *events, _ = problem.question.split(". ")
         amounts = [int("".join(filter(str.isdigit, text))) * (1 if "more" in text else -1) for text in events]
-        assert task.answer == int(start.split()[2]) + sum(amounts)
+        assert problem.answer == int(start.split()[2]) + sum(amounts)
 
 
 def test_every_gsm8k_answer_is_read_and_scores(chat):
-    path = str(support.real_data("gsm8k_test.jsonl"))
-    tasks, _ = grpo.load_tasks(grpo.Args(dataset=path, eval_dataset=path, max_model_len=2048), chat)
-    for task, row in zip(tasks, support.read_jsonl(support.real_data("gsm8k_test.jsonl")), strict=True):
-        env = grpo.Environment(task)
+    path = support.real_data("gsm8k_test.jsonl")
+    args = grpo.Args(dataset=str(path))
+    tasks = read_tasks(args, load_task_file(args, chat, args.max_model_len, args.max_response_tokens))
+    for task, row in zip(tasks, support.read_jsonl(path), strict=True):
+        env = task.environment()
         env.step(f"<answer>{row['answer'].split('####')[1]}</answer>")
         assert env.reward() == 1
 
@@ -120,9 +128,9 @@ class ScriptedEngine:
 
 def play(chat, replies=("<calc>1000+300</calc>", "<answer>1234</answer>"), **flags):
     engine = ScriptedEngine(chat, replies)
-    return grpo.rollout(
-        grpo.Args(**{"max_response_tokens": 30, "group_size": 2} | flags), chat, engine, {0: TASK, 1: TASK}
-    ), engine
+    args = grpo.Args(**{"max_response_tokens": 30, "group_size": 2} | flags)
+    task = Task(load_task_file(args, chat, args.max_model_len, args.max_response_tokens), ROW)
+    return grpo.rollout(args, chat, engine, {0: task, 1: task}), engine
 
 
 def test_sampled_ids_reach_later_turns_and_the_loss_unchanged(chat):
@@ -130,7 +138,8 @@ def test_sampled_ids_reach_later_turns_and_the_loss_unchanged(chat):
     episode, sampled = episodes[0], engine.replies[0] + engine.replies[1]
     assert [len(call) for call in engine.calls] == [4, 4]
     assert len({request.seed for call in engine.calls for request in call}) == 8
-    assert [episode.tokens[position] for position in episode.sampled_positions] == sampled
+    (row,) = episode.rows()
+    assert [row.tokens[position] for position in row.trained] == sampled
     assert engine.calls[1][0].prompt == episode.tokens[: episode.turns[1].start]
     rendered = chat.render(episode.messages, prompt=False).rstrip()
     assert chat.decode(episode.tokens) == rendered
@@ -143,11 +152,12 @@ def test_sampled_ids_reach_later_turns_and_the_loss_unchanged(chat):
 def test_budgets_truncate(chat, flags):
     episodes, _ = play(chat, **flags)
     assert episodes[0].truncated and not episodes[0].correct
+    assert [episodes[0].limit] == ["--" + name.replace("_", "-") for name in flags]
     assert len(episodes[0].logprobs) <= flags.get("max_episode_tokens", 22)
 
 
 def test_no_request_exceeds_the_context(chat):
-    prompt = len(chat.prompt(grpo.Environment(TASK).prompt()))
+    prompt = len(chat.prompt(calculator.Environment(ROW).prompt()))
     outcomes = set()
     for limit in range(prompt + 1, prompt + 120, 2):
         episodes, engine = play(chat, max_model_len=limit)

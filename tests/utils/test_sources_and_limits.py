@@ -1,0 +1,73 @@
+"""Files and folders that could be read in two ways, and input past a limit."""
+
+import gzip
+
+import pytest
+from fault_inputs import FAULTS, ROWS, write_rows
+
+import bots_selector as bots
+import grpo_multistep as grpo
+import sft_fsdp as sft
+from utils.config import as_yaml, parse_args, settings
+from utils.errors import RunError
+
+pytest_plugins = ["fault_inputs"]
+
+
+def test_ambiguous_files_name_the_flag_that_settles_them(inspect_rows, chat, tmp_path):
+    with pytest.raises(RunError, match=r"line 2: .*--tsv-quotes"):
+        inspect_rows("swallow.tsv")
+    assert len(inspect_rows("swallow.tsv", "--tsv-quotes text")[1]) == 3
+    with pytest.raises(RunError, match=r"1\.500 may .*--decimal-mark"):
+        inspect_rows("thousands.csv", recipe=grpo)
+    table = str(ROWS / "thousands.csv")
+    (task,), _ = grpo.load_tasks(grpo.Args(dataset=table, eval_dataset=table, decimal_mark="comma"), chat)
+    assert task.environment().problem.answer == 1500
+    args = parse_args(grpo.Args, ["--config", str(ROWS / "preset_ver.yaml")])
+    assert (args.dataset_revision, args.run_name) == ("1.10", "12:30")
+    (tmp_path / "a.xlsx").write_bytes(b"PK\3\4")
+    with pytest.raises(RunError, match="save it as CSV"):
+        inspect_rows(tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("folder", "left_out"),
+    [
+        ("split_words", "testing.jsonl"),
+        ("split_nested", "train_test_split/test.jsonl"),
+        ("split_extra", "more_rows.jsonl"),
+        ("split_tv", "validation.jsonl"),
+        ("subsets", "socratic/train.jsonl"),
+    ],
+)
+def test_only_a_folders_training_files_are_read(inspect_rows, folder, left_out):
+    output, _ = inspect_rows(FAULTS / "folders" / folder, "--dataset-subset main")
+    assert "1 usable rows" in output and f"left out: {left_out}" in output and "TEST" not in output
+
+
+def test_the_evaluation_set_can_be_of_another_subset(chat):
+    source = str(FAULTS / "folders/subsets")
+    args = sft.Args(
+        dataset=source, dataset_subset="main", eval_dataset=source, eval_subset="socratic", eval_split="train"
+    )
+    examples, _, (row,), _ = sft.load_data(args, chat)
+    assert row.tokens != examples[0]["tokens"]
+
+
+def test_input_past_a_limit_is_refused(inspect_rows, tmp_path):
+    with pytest.raises(RunError, match="nested over 100 deep"):
+        inspect_rows("deep.jsonl")
+    member = gzip.compress(b"x" * 2**24)
+    for name, message in (("a.csv.gz", "line 1 is over 64,000,000 bytes"), ("a.jsonl.gz", "unpacks to over 200 times")):
+        (tmp_path / name).write_bytes(member * 64)
+        with pytest.raises(RunError, match=message):
+            inspect_rows(tmp_path / name)
+    rows = write_rows(tmp_path, {"question": "word " * 1_500_000, "answer": 1}, {"question": "a", "answer": 1})
+    assert "skipped 1: a text is over 2,000,000 characters" in inspect_rows(rows, recipe=grpo)[0]
+
+
+def test_any_flag_reads_back_from_the_stored_config(tmp_path):
+    args = bots.Args(eval_sets=("a=${x}", "b=\\${x}"), run_name="\\\\${x} \\${y}", dataset_revision="1.10")
+    (tmp_path / "config.yaml").write_text(as_yaml(settings(args)))
+    again = parse_args(bots.Args, ["--config", str(tmp_path / "config.yaml")])
+    assert (again.eval_sets, again.run_name, again.dataset_revision) == (args.eval_sets, args.run_name, "1.10")

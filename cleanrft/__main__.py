@@ -17,7 +17,6 @@ import sys
 from pathlib import Path
 
 from cleanrft.copies import copy
-from cleanrft.installed import PACKAGE as PACKAGE
 from cleanrft.installed import RECIPES, TREE
 
 
@@ -51,7 +50,7 @@ def run(launcher_flags: list[str], recipe: str, flags: list[str]) -> None:
 
 def use_tool(name: str, words: list[str]) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    sys.path.insert(0, str(TREE))  # the tools share utils/ with the recipes
+    sys.path.insert(0, str(TREE))  # the tools import the recipes and their shared code
     from utils.errors import RunError
     from utils.job import printable
 

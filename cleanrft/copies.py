@@ -1,6 +1,5 @@
-"""`cleanrft copy`: a recipe in a folder of its own, with all that it imports."""
+"""`cleanrft copy`: a recipe in a folder of its own, with its presets and all shared code."""
 
-import ast
 import json
 import shutil
 import sys
@@ -9,33 +8,16 @@ from pathlib import Path
 from cleanrft.installed import TREE, version
 
 RECORD = "cleanrft.json"  # says which version a folder was copied from
-
-
-def imported_tasks(source: Path) -> set[Path]:
-    """The files of tasks/ that a file imports, and those that they import."""
-    modules = []
-    for node in ast.walk(ast.parse(source.read_bytes())):
-        if isinstance(node, ast.ImportFrom) and node.module == "tasks":
-            modules += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and str(node.module).startswith("tasks."):
-            modules.append(str(node.module).removeprefix("tasks."))
-    files = {TREE / "tasks" / f"{module}.py" for module in modules}
-    return files.union(*(imported_tasks(file) for file in files))
+SHARED_CODE = ("tasks", "runtime", "utils")
 
 
 def files_of(recipe: str) -> list[Path]:
-    script = TREE / f"{recipe}.py"
-    presets = [
-        *TREE.glob("configs/accelerate/*"),
-        *TREE.glob("configs/chat_templates/*"),
-        *TREE.glob(f"configs/{recipe}/*"),
-    ]
-    tasks = {TREE / "tasks" / "__init__.py", *imported_tasks(script)}
-    if b"TaskFlags" in script.read_bytes():  # it takes --task, so any task file that ships
-        for file in TREE.glob("tasks/*.py"):
-            if b"\nclass Environment" in file.read_bytes():
-                tasks |= {file, *imported_tasks(file)}
-    return [script, *TREE.glob("utils/*.py"), *tasks, *presets]
+    files = [TREE / f"{recipe}.py"]
+    for package in SHARED_CODE:
+        files += (TREE / package).rglob("*.py")
+    for presets in ("accelerate", "chat_templates", recipe):
+        files += (TREE / "configs" / presets).iterdir()
+    return files
 
 
 def copy(recipe: str, folder: Path) -> None:
@@ -57,9 +39,13 @@ def copy(recipe: str, folder: Path) -> None:
 
 def _check_folder(recipe: str, folder: Path) -> None:
     if (folder / RECORD).is_file():
+        if json.loads((folder / RECORD).read_bytes()) != version():
+            sys.exit(
+                f"error: {folder} was copied from another version, whose shared code may not fit {recipe}.py. "
+                f"It still runs as it is. Copy into a new folder with `cleanrft copy {recipe} NEW_FOLDER` and move "
+                f"your edits there, as CHANGELOG.md explains; or install the version that {folder / RECORD} names."
+            )
         if (folder / f"{recipe}.py").exists():
             sys.exit(f"error: {folder} already holds {recipe}.py")
-        if json.loads((folder / RECORD).read_bytes()) != version():
-            sys.exit(f"error: {folder} was copied from another version, whose utils/ may not fit: see its {RECORD}")
     elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         sys.exit(f"error: {folder} exists and is not an empty folder or a copy of another recipe")

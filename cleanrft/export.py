@@ -1,10 +1,8 @@
 """Turn a checkpoint into a Hugging Face folder. It needs no launcher and no GPU."""
 
 import argparse
-import dataclasses
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
@@ -13,8 +11,10 @@ import transformers
 from runtime.adapters import is_adapter
 from runtime.chat.template import load_chat
 from runtime.model.export import save_model
-from runtime.model.models import add_lora, load_pretrained, new_model
+from runtime.model.models import add_lora, load_pretrained
+from sft_fsdp import new_model
 from utils.checkpoint import read_checkpoint, weights_digest
+from utils.config import flag_types
 from utils.errors import RunError, require
 from utils.flags import ModelFlags
 from utils.job import say
@@ -46,49 +46,51 @@ def export(
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise RunError(f"{checkpoint} is damaged: {error}") from error
 
-    # A checkpoint of an earlier release lacks the later flags.
-    args: Any = SimpleNamespace(**dataclasses.asdict(ModelFlags()) | stored["settings"])
+    settings = stored["settings"]  # which flags it holds depends on the recipe and the release
+    prefix, starting_model = _choose_role(settings, role)
+    args = ModelFlags(**{name: settings[name] for name in flag_types(ModelFlags) if name in settings})
+    args.model = model_name or starting_model
     args.dtype, args.attention = "float32", "eager"  # nothing is computed
-    prefix = _choose_role(args, role)
-    args.model = model_name or args.model
-    digests = {getattr(args, "model_weights", None), weights_digest(args.model)} - {None}
+    digests = {settings.get("model_weights"), weights_digest(args.model)} - {None}
     if args.lora_rank and prefix != "generator/":  # the digest is the answerer's
         require(len(digests) < 2, f"{checkpoint} was not trained from the weights that {args.model} now holds")
     if adapter:
         require(args.lora_rank, "--adapter needs a run with --lora-rank")
         require(not is_adapter(args.model), "this run started from an adapter, so its own has no base: drop --adapter")
-    chat = load_chat(args)
+    chat = load_chat(args, settings.get("model_revision"))
     chat.set_template_kwargs(stored["state"].get("chat_template_kwargs", {}))
-    model = _starting_model(args, len(chat.tokenizer))
+    model = _starting_model(args, settings, len(chat.tokenizer))
     _load_weights(model, checkpoint, prefix)
     if args.lora_rank and not adapter:
         model = model.merge_and_unload()
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # the folder appears whole or not at all
-        save_model(model, chat, Path(scratch) / "model")
+        save_model(model, chat.tokenizer, chat.stop_ids, Path(scratch) / "model")
         (Path(scratch) / "model").rename(folder.resolve())
     say(f"The {'adapter' if adapter else 'model'} of step {stored['state']['step']} is in {folder}")
 
 
-def _choose_role(args: Any, role: str | None) -> str:
-    """Returns what the role's names start with in the checkpoint, and points `args.model` to the role's."""
-    if not hasattr(args, "topology"):
+def _choose_role(settings: dict[str, Any], role: str | None) -> tuple[str, str]:
+    """What the role's names start with in the checkpoint, and the model that it started from."""
+    if "topology" not in settings:
         require(not role, "--role is for a checkpoint of self-play")
-        return ""
-    if role != "generator" or args.topology == "shared":
-        return "answerer/"
-    args.model = args.generator_model or args.model
-    return "generator/"
+        return "", settings["model"]
+    if role != "generator" or settings["topology"] == "shared":
+        return "answerer/", settings["model"]
+    return "generator/", settings.get("generator_model") or settings["model"]
 
 
-def _starting_model(args: Any, tokenizer_size: int) -> Any:
+def _starting_model(args: ModelFlags, settings: dict[str, Any], tokenizer_size: int) -> Any:
     """As the run made it, since a checkpoint holds only what was trained."""
-    seed_everything(args.seed)
-    if getattr(args, "model_config", None):
-        return new_model(args.model_config, tokenizer_size, args.attention)
-    model = load_pretrained(args, getattr(args, "model_revision", None)).float()
-    return add_lora(args, model, getattr(args, "lora_dropout", 0.0)) if args.lora_rank else model
+    seed_everything(settings["seed"])
+    if settings.get("model_config"):
+        return new_model(settings["model_config"], tokenizer_size, args.attention)
+    revision = settings.get("model_revision")
+    model = load_pretrained(args, revision).float()
+    if args.lora_rank:
+        return add_lora(args, model, settings["seed"], settings.get("lora_dropout", 0.0), revision)
+    return model
 
 
 def _load_weights(model: Any, checkpoint: Path, prefix: str) -> None:

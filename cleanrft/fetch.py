@@ -17,14 +17,15 @@ import huggingface_hub
 
 from cleanrft.__main__ import located
 from cleanrft.installed import RECIPES
-from tasks.contract.splits import eval_subset, named_sources
+from tasks.contract.splits import named_sources
 from utils.config import as_yaml, parse_args, settings
-from utils.data import load_dataset, local_files
 from utils.errors import RunError, require
 from utils.job import say
+from utils.sources import Source
 
 # Paths that presets name, for a file that is only one part of its repository's split.
 HUB_FILES = {"data/train/math__combined_54.4k.parquet": ("LLM360/guru-RL-92k", "train/math__combined_54.4k.parquet")}
+DATA_FLAGS = ("dataset", "eval_dataset", "expert_dataset", "eval_sets", "mailbox", "graph", "eval_graph")
 
 
 def main(words: list[str]) -> None:
@@ -37,6 +38,8 @@ def main(words: list[str]) -> None:
     given = parser.parse_args(words)
     recipe = importlib.import_module(given.recipe)
     args = parse_args(recipe.Args, [located(word) for word in given.flags])
+    names_data = any(settings(args).get(name) for name in DATA_FLAGS)
+    require(names_data, "there is nothing to fetch: give a --dataset, or a --config that names data")
     preset = given.folder / "preset.yaml"
     require(not preset.exists(), f"{given.folder} holds fetched data already: choose another folder")
     given.folder.mkdir(parents=True, exist_ok=True)
@@ -50,36 +53,42 @@ def main(words: list[str]) -> None:
 
 def local_sources(args: Any, folder: Path) -> dict[str, Any]:
     """The new value of each flag that names data."""
-    flags = settings(args)
-    parts: dict[str, tuple[Any, ...]] = dict.fromkeys(("mailbox", "graph", "eval_graph"), ("train",))
-    if "dataset" in flags:
-        parts["dataset"] = (args.dataset_split, args.dataset_subset, args.dataset_revision)
-        parts["eval_dataset"] = (args.eval_split, eval_subset(args))
-        parts["expert_dataset"] = (flags.get("expert_split"),)
-
     local: dict[str, Any] = {}
-    for name, part in parts.items():
-        if flags.get(name):
-            local[name] = local_copy(folder / f"{name}.parquet", flags[name], *part)
-    if flags.get("eval_sets"):
-        local["eval_sets"] = tuple(
-            f"{name}={local_copy(folder / f'eval_set_{name}.parquet', source, *parts['eval_dataset'])}"
-            for name, source in named_sources(args.eval_sets).items()
-        )
+    for flag, value in settings(args).items():
+        if flag not in DATA_FLAGS or not value:
+            continue
+        if flag == "eval_sets":
+            local[flag] = tuple(
+                f"{name}={local_copy(folder / f'eval_set_{name}.parquet', args.evaluation_source(source))}"
+                for name, source in named_sources(value).items()
+            )
+        else:
+            local[flag] = local_copy(folder / f"{flag}.parquet", source_of(args, flag, value))
     return local
 
 
-def local_copy(path: Path, source: str, split: str, subset: str | None = None, revision: str | None = None) -> str:
-    """The source itself if it is on this machine, or else `path`, once that holds its rows."""
-    if Path(source).expanduser().exists():
-        return source
-    if source in HUB_FILES:
-        shutil.copyfile(download(*HUB_FILES[source], revision), path)
+def source_of(args: Any, flag: str, name: str) -> Source:
+    """With the split, subset and revision that the recipe reads."""
+    if flag == "dataset":
+        return args.training_source(name)
+    if flag == "eval_dataset":
+        return args.evaluation_source(name)
+    if flag == "expert_dataset":
+        return Source(name, args.expert_split)
+    return Source(name)
+
+
+def local_copy(path: Path, source: Source) -> str:
+    """The source's own name if it is on this machine, or else `path`, once that holds its rows."""
+    if Path(source.name).expanduser().exists():
+        return source.name
+    if source.name in HUB_FILES:
+        shutil.copyfile(download(*HUB_FILES[source.name], source.revision), path)
     else:
-        local_files(source, split)  # it refuses what is no Hub id
-        load_dataset(source, split, subset, revision).to_parquet(path)
+        source.files()  # it refuses what is no Hub id
+        source.load_dataset().to_parquet(path)
     with path.open("rb") as file:
-        say(f"{source} is now {path}, with SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()}")
+        say(f"{source.name} is now {path}, with SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()}")
     return str(path.resolve())
 
 

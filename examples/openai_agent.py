@@ -18,7 +18,9 @@ import email_agent as recipe
 from runtime.adapters import base_model
 from runtime.chat.conversations import tools_as_text
 from runtime.chat.template import Chat
+from tasks.contract import Task
 from utils import job
+from utils.config import parse_args
 from utils.episodes import Completion, Episode
 from utils.errors import require
 from utils.lifetime import deadline, run_program
@@ -27,22 +29,34 @@ from utils.seeds import derive_seed
 
 def agent(create: Callable[..., Any], env: recipe.Environment) -> None:
     """Your agent. `create` is the client's `chat.completions.create`, and nothing here knows about training."""
-    messages = tools_as_text(env.prompt(), recipe.SCHEMAS)
+    messages = tools_as_text(env.prompt(), env.tools)
     for _ in range(env.max_turns):
         reply = create(messages=messages).choices[0].message.content or ""
-        if (result := env.step(reply)) is None:
+        results = env.step(reply)
+        if results is None:
             return
-        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": result[:2000]}]
+        messages.append({"role": "assistant", "content": reply})
+        messages += [{"role": "user", "content": result["content"][:2000]} for result in results]
 
 
-def rollout(
-    args: recipe.Args, chat: Chat, engine: Any, mailbox: Any, judge: Any, tasks: dict[int, Any], greedy: bool = False
-) -> list[Episode]:
+def grade(episode: Episode, env: recipe.Environment) -> None:
+    """As the end of the recipe's `play`."""
+    episode.info |= {"cited": env.problem.gold in env.sources, "malformed": env.penalty < 0, "outcome": "failure"}
+    try:
+        episode.set_reward(env.reward())
+    except Exception as error:  # such as a judge that gives no verdict
+        episode.fail(error)
+        return
+    episode.correct = env.correct
+    episode.info["outcome"] = env.outcome
+
+
+def rollout(args: recipe.Args, chat: Chat, engine: Any, tasks: dict[int, Task], greedy: bool = False) -> list[Episode]:
     """Run the agent once for each episode, and record the token ids that vLLM returns for each of its calls."""
     require(args.rollout == "server", "the OpenAI client needs --rollout server")
 
     def play(group: int, sample: int) -> Episode:
-        episode, env = Episode(group, [], []), recipe.Environment(tasks[group], mailbox, args.max_turns)
+        episode, env = Episode(group), tasks[group].environment()
         url = engine.urls[group % len(engine.urls)] + "/v1"
         client = openai.OpenAI(base_url=url, api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False))
 
@@ -58,9 +72,10 @@ def rollout(
             )
             choice, episode.messages = response.choices[0], list(messages)
             logprobs = [token.logprob for token in choice.logprobs.content]
-            completion = Completion(choice.token_ids, logprobs, choice.finish_reason == "stop")
-            episode.add_call(response.prompt_token_ids, completion, choice.message.content, engine.version)
-            episode.truncated |= not completion.finished
+            completion = Completion(choice.token_ids, logprobs, choice.finish_reason == "stop", engine.version)
+            episode.add_call(response.prompt_token_ids, completion, choice.message.content)
+            if not completion.finished:
+                episode.truncate("--max-response-tokens")
             return response
 
         with client:
@@ -68,8 +83,8 @@ def rollout(
                 agent(create, env)
             except openai.BadRequestError as error:  # the conversation has outgrown --max-model-len
                 require(episode.turns, f"the server refused the agent's first call: {error}")
-                episode.truncated = True
-        recipe.score(episode, env, judge)
+                episode.truncate("--max-model-len")
+        grade(episode, env)
         return episode
 
     pairs = itertools.product(tasks if job.RANK == 0 else [], range(1 if greedy else args.group_size))
@@ -79,4 +94,4 @@ def rollout(
 
 if __name__ == "__main__":
     recipe.rollout = rollout
-    run_program(lambda: recipe.main(recipe.parse_args(recipe.Args)))
+    run_program(lambda: recipe.main(parse_args(recipe.Args)))

@@ -15,7 +15,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0  # tests/test_release.py runs the released commit
+          fetch-depth: 0  # some tests run the released commits
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

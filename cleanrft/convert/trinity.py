@@ -6,7 +6,7 @@ from fractions import Fraction
 from pathlib import PurePosixPath
 from typing import Any
 
-from cleanrft.translation import Carry, Demand, Derive, Drop, Rule, Translation
+from cleanrft.convert.translation import Carry, Demand, Derive, Drop, Rule, Translation
 from utils.errors import require
 from utils.flags import Share
 
@@ -204,7 +204,7 @@ def _choose_recipe(source: Translation) -> None:
         source.put("task", "boxed_maths")
     elif is_maths and source.recipe == "bots_selector":
         source.put("max_turns", 1)
-    elif "task" in source.flags and (workflow or source.recipe == "grpo_multistep"):
+    elif source.recipe == "grpo_multistep" or (workflow and source.recipe == "bots_selector"):
         source.put("task", "my_task.py")
         source.notes.append("write the workflow as my_task.py, which docs/own_task.md explains")
 

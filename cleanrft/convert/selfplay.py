@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from cleanrft.translation import Carry, Demand, Derive, Drop, Rule, Translation
+from cleanrft.convert.translation import Carry, Demand, Derive, Drop, Rule, Translation
 
 RECOGNISED_BY = "generator_phase.* answerer_phase.* swarm_v2.* phase_schedule model_topology pipeline_mode"
 VALID, BOARD, WEIGHTS = "swarm_v2.validation", "swarm_v2.shared_context", "generator_reward_weights"
@@ -52,8 +52,8 @@ RUN_RULES: list[Rule] = [
     Carry("phase_schedule", "schedule", names=SCHEDULES),
     Carry("canonical_graph_mode", "subgraph"),
     Carry("pipeline_mode", "single_agent", "legacy", {"legacy": True, "swarm_v2": False}),
-    Carry("seed_tasks_per_round", "seed_tasks"),
-    Carry("generated_tasks_per_round", "generated_tasks"),
+    Carry("seed_tasks_per_round", "seed_tasks", 16),
+    Carry("generated_tasks_per_round", "generated_tasks", 24),
     Drop("generator_prompts_per_round", "each generator step draws new prompts"),
     Drop("*_max_new_tokens", "a role has one limit for all its replies"),
     Carry("post_training_eval_questions", "eval_size"),
@@ -99,6 +99,8 @@ def translate(source: Translation) -> None:
         source.put("lora_alpha", source.get("lora.alpha", 32))
         source.put("lora_targets", source.get("lora.target_modules", ["q_proj", "k_proj", "v_proj", "o_proj"]))
     source.apply(RUN_RULES)
+    source.put("world", "typed")
+    source.notes.append("the world is typed, as the source's is; --world rich leaves less to guessing")
     if source.preset["dry_run"]:
         source.notes.append("the source is a dry run, which trains nothing: add --no-dry-run to train")
     source.notes.append("the game has words of its own, which --warm-start-steps teaches first")

@@ -10,14 +10,14 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from cleanrft import from_cosmos, from_selfplay, from_trinity
-from cleanrft.translation import Translation
+from cleanrft.convert import cosmos, selfplay, trinity
+from cleanrft.convert.translation import Translation
 from utils.config import as_yaml, preset_text, read_preset, settings
 from utils.errors import RunError, require
 from utils.files import suffix
 from utils.job import printable
 
-SOURCES: dict[str, Any] = {"trinity": from_trinity, "cosmos": from_cosmos, "selfplay": from_selfplay}
+SOURCES: dict[str, Any] = {"trinity": trinity, "cosmos": cosmos, "selfplay": selfplay}
 
 
 def main(words: list[str]) -> None:
@@ -60,6 +60,6 @@ def convert(file: str) -> Translation:
 
     recipe_args = importlib.import_module(translation.recipe).Args
     values = settings(recipe_args(**translation.preset))
-    defaults = settings(recipe_args())
-    translation.preset = {name: values[name] for name in translation.preset if values[name] != defaults[name]}
+    # A value that equals our default stays too: it is the source's, and a later release may have another default.
+    translation.preset = {name: values[name] for name in translation.preset}
     return translation

@@ -1,6 +1,6 @@
 """A Cosmos-RL config for supervised fine-tuning, as a preset of sft_fsdp.py."""
 
-from cleanrft.translation import Carry, Demand, Derive, Drop, Rule, Translation
+from cleanrft.convert.translation import Carry, Demand, Derive, Drop, Rule, Translation
 from utils.errors import require
 
 RECOGNISED_BY = "train.* policy.*"

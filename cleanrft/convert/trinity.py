@@ -204,7 +204,9 @@ def _choose_recipe(source: Translation) -> None:
         source.put("task", "boxed_maths")
     elif is_maths and source.recipe == "bots_selector":
         source.put("max_turns", 1)
-    elif source.recipe == "grpo_multistep" or (workflow and source.recipe == "bots_selector"):
+    elif not workflow and source.recipe == "bots_selector":
+        source.put("max_turns", 2)  # the default task asks again for a box that is missing, and once is enough
+    elif source.recipe in ("grpo_multistep", "bots_selector"):
         source.put("task", "my_task.py")
         source.notes.append("write the workflow as my_task.py, which docs/own_task.md explains")
 

@@ -25,7 +25,8 @@ PRESETS = {
     ),
     "selfplay_graph.json": (
         "reference",
-        "dry_run warm_start_steps warm_start_learning_rate max_model_len eval_interval",
+        "dry_run warm_start_steps warm_start_batch_size warm_start_learning_rate hardness_samples max_model_len "
+        "eval_interval",
     ),
     "sft_fsdp.json": (
         "sharegpt",
@@ -35,7 +36,7 @@ PRESETS = {
 SMALL = "--rollout transformers --num-engines 1 --tensor-parallel-size 1 --no-free-running --engine-dtype float32 "
 SMALL += "--tasks-per-step 2 --group-size 2 --max-response-tokens 8 --total-steps 1 --dataset None --eval-dataset None "
 SCALED_DOWN = {
-    "grpo_multistep": SMALL + "--task None",
+    "grpo_multistep": SMALL + "--task calculator",
     "bots_selector": SMALL + "--feature-keys None --eval-sets",
     "mix_chord": SMALL + "--expert-dataset None --sequence-parallel-size 1",
     "email_agent": SMALL + "--max-turns 2 --judge-model None",
@@ -132,6 +133,23 @@ def test_cosmos_sizes_become_global(converted):
     expected = {"batch_size": 24, "replicate_size": 3, "shard_size": 2, "lora_rank": 16, "lora_alpha": 32}
     assert flags_of(recipe, preset).items() >= (expected | {"decay": "none", "warmup_steps": 20}).items()
     assert "tp_size: the recipe only shards" in said
+
+
+def test_the_preset_states_the_sources_values_where_ours_are_the_same(converted):
+    _, preset, _ = converted(changed("algorithm.repeat_times", 8))
+    expected = {"group_size": 8, "temperature": 1, "epochs": 1, "adam_betas": [0.9, 0.999]}
+    assert yaml.safe_load(preset.read_text()).items() >= expected.items()
+
+
+def test_lora_keeps_the_sources_rate(converted):
+    recipe, preset, _ = converted(COSMOS.replace("optm_lr = 1e-5", ""), "config.toml")
+    assert flags_of(recipe, preset)["learning_rate"] == 1e-6
+
+
+def test_the_self_play_loop_keeps_its_world_rewards_and_sizes(converted):
+    recipe, preset, _ = converted('{"model_topology": "dual", "generator_reward_weights": {"hardness": 0.3}}')
+    expected = {"world": "typed", "validity_weight": 0.35, "hardness_weight": 0.3, "rounds": 3, "group_size": 4}
+    assert flags_of(recipe, preset).items() >= (expected | {"seed_tasks": 16, "generated_tasks": 24}).items()
 
 
 def test_text_stays_text(converted, monkeypatch):

@@ -9,11 +9,11 @@ import huggingface_hub
 import pytest
 from support import ROOT
 
-import email_agent
 from cleanrft import fetch
-from runtime.model import hardware
-from tasks.tool_calls import generate_cases
-from utils.config import parse_args, settings
+from runtime.engine import resolve
+from tasks.mail.questions import generate_mailbox
+from tasks.tool_calls import generate_rows
+from utils.config import parse_args, read_preset, settings
 from utils.errors import RunError
 
 DATA_FLAGS = {"dataset", "eval_dataset", "expert_dataset", "eval_sets", "mailbox"}
@@ -25,16 +25,16 @@ def sums(numbers):
     return [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in numbers]
 
 
-def tool_rows(cases):
-    return [{"tools": json.dumps(c.tools), "conversations": c.history, "answer": json.dumps(c.calls)} for c in cases]
+def tool_rows(rows):
+    return [row | {"tools": json.dumps(row["tools"]), "answer": json.dumps(row["answer"])} for row in rows]
 
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """Rows by id, subset and split. Asking for any other is an error, as on the Hub."""
-    mails, questions = email_agent.generate_mailbox(2)
+    mails, questions = generate_mailbox(2)
     chats = [[{"role": "user", "content": "a"}, {"role": "assistant", "content": str(n)}] for n in range(20)]
-    calls = tool_rows(generate_cases(25))
+    calls = tool_rows(generate_rows(25))
     sets = {
         ("openai/gsm8k", "main", "train"): sums(range(12)),
         ("openai/gsm8k", "main", "test"): sums(range(12, 17)),
@@ -57,7 +57,7 @@ def hub(monkeypatch, tmp_path):
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *name, **_: files[name])
-    monkeypatch.setattr(hardware, "has_vllm", lambda: False)  # as on a login node
+    monkeypatch.setattr(resolve, "has_vllm", lambda: False)  # as on a login node
     monkeypatch.chdir(tmp_path)
     return sets
 
@@ -89,3 +89,12 @@ def test_a_failed_download_names_its_set_and_fetched_data_is_not_overwritten(hub
     fetch.main([*words, "--dataset-subset", "main"])
     with pytest.raises(RunError, match="holds fetched data already"):
         fetch.main([*words, "--dataset-subset", "main"])
+
+
+def test_without_a_preset_only_the_given_flags_are_written(hub, tiny, tmp_path):
+    words = ["grpo_multistep", "copies", "--model", tiny, "--max-model-len", "2000"]
+    with pytest.raises(RunError, match="nothing to fetch"):  # or the demo's values would pass for the user's
+        fetch.main(words)
+    assert not (tmp_path / "copies").exists()
+    fetch.main([*words, "--dataset", "openai/gsm8k", "--dataset-subset", "main"])
+    assert set(read_preset("copies/preset.yaml")) == {"model", "max_model_len", "dataset", "dataset_subset"}

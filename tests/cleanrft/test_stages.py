@@ -109,6 +109,13 @@ def test_each_role_of_self_play_exports_and_has_its_own_schedule(tiny, tmp_path,
         assert_same(logits(tmp_path / role), logits(tmp_path / final))
 
 
+def test_a_model_that_sft_built_from_a_config_exports(tiny, tmp_path):
+    flags = f"--model {tiny} --model-config {tiny}/config.json --freeze model.embed_tokens --total-steps 1"
+    sft.main(parse_args(sft.Args, f"{flags} --eval-size 2 --output-dir {tmp_path}/run".split()))
+    export(tmp_path / "run/checkpoints/step_1", tmp_path / "exported")
+    assert_same(logits(tmp_path / "exported"), logits(tmp_path / "run/final"))
+
+
 def test_mistakes_get_a_message_and_overwrite_nothing(adapter, train, tmp_path):
     checkpoint = shutil.copytree(adapter.parent / "checkpoints/step_2", tmp_path / "step_2")
     with pytest.raises(RunError, match="is not an empty folder"):
@@ -174,7 +181,7 @@ def test_a_format_1_folder_keeps_its_id_and_versions(train, tmp_path):
     (tmp_path / "run/run.json").write_text(json.dumps(old | {"format_version": 1}))
     train("--total-steps 2 --resume")
     new = json.loads((tmp_path / "run/run.json").read_text())
-    assert new.items() >= (old | {"format_version": 2}).items() and len(new["starts"]) == 1
+    assert new.items() >= (old | {"format_version": 3}).items() and len(new["starts"]) == 1
 
 
 def test_the_pages_chain_runs_on_a_tiny_model(tiny, tmp_path):

@@ -10,8 +10,18 @@ import support
 import torch
 import transformers
 import trl_oracle
+from scripted_engine import write_task
 
 from utils.config import parse_args
+
+NO_REWARD = """
+import noisy_task
+from noisy_task import generate_rows
+
+class Environment(noisy_task.Environment):
+    def reward(self):
+        return 0.0
+"""
 
 
 @pytest.fixture
@@ -24,14 +34,13 @@ def patched(tmp_path, monkeypatch):
         recipe = importlib.util.module_from_spec(spec)
         monkeypatch.setitem(sys.modules, name, recipe)
         spec.loader.exec_module(recipe)
-        recipe.Environment = support.NoisyEnvironment
         return recipe
 
     return apply
 
 
-def run(recipe, model, folder, flags):
-    recipe.main(parse_args(recipe.Args, support.small_run(model, folder, flags)))
+def run(recipe, model, folder, flags, task=support.NOISY_TASK):
+    recipe.main(parse_args(recipe.Args, support.small_run(model, folder, f"--task {task} {flags}")))
     return support.read_jsonl(folder / "metrics.jsonl")[1:]
 
 
@@ -68,17 +77,17 @@ def test_the_patched_script_trains(patched, tiny, tmp_path, name):
     assert all(step["grad_norm"] > 0 and step["sampler/logprob_gap"] < 1e-4 for step in steps)
 
 
-def test_distillation_nears_the_teacher_without_any_reward(patched, tiny, tmp_path, monkeypatch, capsys):
+def test_distillation_nears_the_teacher_without_any_reward(patched, tiny, tmp_path, capsys):
     teacher = support.save_tiny_model(tmp_path / "teacher")
     model = transformers.AutoModelForCausalLM.from_pretrained(teacher)
     model.model.layers[1].mlp.down_proj.weight.data *= -2
     model.save_pretrained(teacher)
-    monkeypatch.setattr(support.NoisyEnvironment, "reward", lambda _: 0.0)
     steps = run(
         patched("distill"),
         tiny,
         tmp_path / "run",
         f"--teacher {teacher} --total-steps 12 --eval-interval 0 --learning-rate 2e-3",
+        task=write_task(tmp_path, NO_REWARD),
     )
     reverse_kl = [step["loss/policy"] for step in steps]
     assert sum(reverse_kl[-3:]) < 0.7 * sum(reverse_kl[:3])

@@ -21,6 +21,7 @@ import torch.distributed.checkpoint as dcp
 from utils import job, migration
 from utils.errors import RunError, require
 from utils.files import discard_folder, replace_folder
+from utils.flags import DATA_FLAGS
 from utils.job import say
 
 DIGEST_SAMPLES = 64
@@ -115,7 +116,8 @@ def require_resumable(path: Path, before: dict[str, Any], now: dict[str, Any], f
     require(same_data or not foreign, f"cannot resume: {path} is of another recipe, which has {foreign[:3]}")
     for name, change in changes.items():
         require(name not in fixed, f"cannot resume from {path}: {change}")
-    causes = ", or ".join([*changes.values(), "its files or the code that reads them have changed"])
+    suspects = [change for name, change in changes.items() if DATA_FLAGS.fullmatch(name)] or list(changes.values())
+    causes = ", or ".join([*suspects, "its files or the code that reads them have changed"])
     require(same_data, f"cannot resume from {path}: the training data differs, since {causes}")
     for change in changes.values():
         say(f"resume: {change}")

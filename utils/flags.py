@@ -1,6 +1,7 @@
 """The operational flags, in groups that each recipe's `Args` inherits. The command line stays flat."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
@@ -9,6 +10,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from utils.formats import Dialect
 from utils.sources import Source
 
+# The flags that most often decide which data a run trains on.
+DATA_FLAGS = re.compile(
+    r".*(dataset|graph|_column|_split|subset|revision|template|eval_size|_share$|max_model_len|mailbox|task$|task_args).*"
+)
 NAMES_DATA = "names a task or data"  # a run that is given such a flag does not take the demo's preset
 DataName = Annotated[str | None, NAMES_DATA]
 TaskName = Annotated[str, NAMES_DATA]

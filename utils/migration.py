@@ -11,14 +11,12 @@ from typing import Any
 
 import yaml
 
+from utils.flags import DATA_FLAGS
 from utils.job import say
 from utils.seeds import derive_seed
 
 FORMAT = 3
 UNSTORED_FLAGS = {"eval_choice": "first", "world": "typed"}  # what a run did whose release lacked the flag
-DATA_FLAGS = re.compile(
-    r".*(dataset|graph|_column|_split|subset|revision|template|eval_size|_share$|max_model_len|mailbox|task$|task_args).*"
-)
 
 
 def current_flags(flags: dict[str, Any]) -> dict[str, Any]:

@@ -2,24 +2,27 @@
 
 import shutil
 
-import noisy_bots
 import pytest
 import support
+from scripted_engine import write_task
 from support import read_jsonl, without_timings
 
 import bots_selector as bots
 from utils.config import parse_args
+
+NOISY_BOTS = support.ROOT / "tests/lib/noisy_bots.py"
+OWN_RATES = "--feature-keys weak strong "
 
 
 @pytest.fixture
 def train(tiny, tmp_path, monkeypatch):
     """Returns the metrics, and each selection by its cursor."""
     real_select = bots.Selector.select
-    monkeypatch.setattr(bots, "Environment", noisy_bots.Environment)
 
     def run(flags, folder="run"):
         picks = {}
         monkeypatch.setattr(bots.Selector, "select", lambda *call: picks.setdefault(call[1], real_select(*call)))
+        flags = f"--task {NOISY_BOTS} --max-model-len 1024 {flags}"
         bots.main(parse_args(bots.Args, support.small_run(tiny, tmp_path / folder, flags)))
         return None if "--measure" in flags else read_jsonl(tmp_path / folder / "metrics.jsonl"), picks
 
@@ -27,7 +30,7 @@ def train(tiny, tmp_path, monkeypatch):
 
 
 def test_a_resumed_run_picks_the_same_tasks(train, tmp_path):
-    flags = "--total-steps 8 --sync-interval 4 --save-interval 4 --adaptive-rho --rho 1 --gap-per-lag 9"
+    flags = OWN_RATES + "--total-steps 8 --sync-interval 4 --save-interval 4 --adaptive-rho --rho 1 --gap-per-lag 9"
     unbroken, picks = train(flags, "unbroken")
     shutil.copytree(tmp_path / "unbroken", tmp_path / "run", ignore=shutil.ignore_patterns("step_8", "final"))
     resumed, later_picks = train(flags + " --resume")
@@ -54,17 +57,18 @@ def test_measured_pass_rates_are_read_back_and_named_sets_are_scored(train, tmp_
     assert last["eval/accuracy"] == pytest.approx((last["eval/a/avg@3"] + last["eval/b/avg@3"]) / 2)
 
 
-def test_a_run_survives_a_grader_that_always_fails(train, monkeypatch):
-    monkeypatch.setattr(noisy_bots.Environment, "reward", lambda self: float("nan"))
-    step = train("--total-steps 1")[0][1]
+def test_a_run_survives_a_grader_that_always_fails(train, tmp_path):
+    source = NOISY_BOTS.read_text().replace("self.noise % 7 == 1", "True")
+    step = train(OWN_RATES + f"--task {write_task(tmp_path, source)} --total-steps 1")[0][1]
     assert (step["reward/mean"], step["reward/failures"], step["grad_norm"]) == (None, 12, 0)
 
 
 @pytest.mark.parametrize("rollout", ["transformers", pytest.param("server --overlap", marks=pytest.mark.vllm)])
 def test_two_ranks_resume_on_one(tiny, train, tmp_path, rollout):
-    flags = "--learning-rate 1e-3 --gap-per-lag 5 --total-steps 4 --sync-interval 2 --save-interval 2"
-    arguments = support.small_run(tiny, tmp_path / "two", f"{flags} --rollout {rollout}")
-    support.Launch(["tests/lib/noisy_bots.py", *arguments], tmp_path / "log", "cpu_2_ranks").succeeds()
+    flags = OWN_RATES + "--learning-rate 1e-3 --gap-per-lag 5 --total-steps 4 --sync-interval 2 --save-interval 2"
+    arguments = support.small_run(tiny, tmp_path / "two", f"--task {NOISY_BOTS} --max-model-len 1024 {flags}")
+    arguments += ["--rollout", *rollout.split()]
+    support.Launch(["bots_selector.py", *arguments], tmp_path / "log", "cpu_2_ranks").succeeds()
     shutil.copytree(tmp_path / "two", tmp_path / "run", ignore=shutil.ignore_patterns("step_4", "final"))
     two, one = read_jsonl(tmp_path / "two/metrics.jsonl"), train(flags + " --resume")[0]
     for name in ("selector/difficulty", "selector/difficulty_std"):

@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 import sys
+import textwrap
 import threading
 import types
 from unittest import mock
@@ -14,11 +15,12 @@ import safetensors.torch
 import support
 import torch
 import transformers
+from scripted_engine import write_task
 from support import read_jsonl, without_timings
 
 import grpo_multistep as grpo
+from runtime.engine import resolve
 from runtime.engine.sampler import TransformersSampler
-from runtime.model import hardware
 from utils import checkpoint
 from utils.config import parse_args
 from utils.episodes import Request
@@ -27,6 +29,11 @@ from utils.errors import RunError
 
 def final_weights(folder):
     return next((folder / "final").glob("*.safetensors")).read_bytes()
+
+
+def noisy_task_with(folder, methods):
+    """The flag for the noisy task, with some of its methods replaced."""
+    return "--task " + write_task(folder, support.NOISY_TASK.read_text() + textwrap.indent(methods, "    "))
 
 
 def test_the_run_folder(train, tmp_path):
@@ -48,10 +55,11 @@ def test_the_run_folder(train, tmp_path):
         train()
 
 
-def test_reward_rises_on_a_toy_task(train, monkeypatch):
-    monkeypatch.setattr(support.NoisyEnvironment, "step", lambda env, reply: setattr(env, "correct", reply == ""))
-    monkeypatch.setattr(support.NoisyEnvironment, "reward", lambda env: float(env.correct))
-    rewards = [step["reward/mean"] for step in train("--total-steps 15 --group-size 16 --learning-rate 3e-3")[1:]]
+def test_reward_rises_on_a_toy_task(train, tmp_path):
+    silence_wins = "def step(self, reply): self.correct = not reply\ndef reward(self): return self.correct"
+    task = noisy_task_with(tmp_path, silence_wins)
+    steps = train(f"{task} --total-steps 15 --group-size 16 --learning-rate 3e-3")[1:]
+    rewards = [step["reward/mean"] for step in steps]
     assert rewards[0] < 0.4 and rewards[-1] > 0.8
 
 
@@ -136,6 +144,12 @@ def test_epochs_train_each_task_once_and_zero_steps_only_evaluate(train, tmp_pat
     assert [step["eval/n"] for step in train("--total-steps 0", "evaluation")] == [5]
 
 
+def test_with_no_limit_a_run_takes_one_epoch(train, tmp_path):
+    data = support.write_tasks(tmp_path / "tasks.jsonl", 5)
+    metrics = train(f"--dataset {data} --eval-dataset {data} --total-steps None --eval-interval 0")
+    assert [step["groups/sampled"] for step in metrics[1:]] == [3, 2]
+
+
 def test_sync_interval_sets_the_lag(train):
     metrics = train("--total-steps 6 --sync-interval 3 --gap-per-lag 5")[1:]
     assert [step["sampler/lag"] for step in metrics] == [0, 1, 2, 0, 1, 2]
@@ -168,12 +182,12 @@ def test_a_nan_gradient_never_reaches_the_weights(train, tiny, tmp_path, monkeyp
         train("--total-steps 5 --resume")
 
 
-def test_resampling_refills_the_batch_and_is_bounded(train, monkeypatch, capsys):
+def test_resampling_refills_the_batch_and_is_bounded(train, tmp_path, capsys):
     steps = train("--max-resamples 20 --group-size 2 --total-steps 5")[1:]
     assert {round(step["groups/sampled"] * (1 - step["groups/flat"])) for step in steps} == {3}
     assert max(step["groups/sampled"] for step in steps) > 3
-    monkeypatch.setattr(support.NoisyEnvironment, "reward", lambda _: 0.35)
-    step = train("--max-resamples 2 --total-steps 1", "flat")[1]
+    task = noisy_task_with(tmp_path, "def reward(self): return 0.35")
+    step = train(f"{task} --max-resamples 2 --total-steps 1", "flat")[1]
     assert (step["groups/sampled"], step["grad_norm"], step["episodes/discarded"]) == (9, 0, 1)
     assert "flat rewards" in capsys.readouterr().out
 
@@ -192,7 +206,7 @@ def test_wandb_and_tensorboard(train, tmp_path):
     ("flags", "message"),
     [
         ("--dataset missing.jsonl", "missing.jsonl: no such file"),
-        ("--group-size 1", "at least 2"),
+        ("--group-size 1", "--group-size: input should be greater than or equal to 2"),
         ("--max-model-len 10", "prompt is too long for --max-model-len 10"),
         ("--max-model-len 9999", "more than the model's 2048"),
         ("--model /no/such/model", "no such folder"),
@@ -231,7 +245,7 @@ def test_inspect_loads_no_weights(tiny, tmp_path, monkeypatch, capsys):
     data.write_text('{"question": "\\u001b[2J", "answer": 1}\n{"question": "?", "answer": "many"}\n' + data.read_text())
     grpo.main(grpo.Args(model=tiny, dataset=str(data), eval_dataset=str(data), inspect=True))
     output = capsys.readouterr().out
-    assert "21 usable rows" in output and "skipped 1: 'answer' is not a number" in output and "line 2" in output
+    assert "21 usable rows" in output and "skipped 1: the answer is not a number" in output and "line 2" in output
     assert "«" in output and "\x1b" not in output
 
 
@@ -239,9 +253,21 @@ class RecordingLLM:
     """vLLM's sleep rules on a GPU, which are no-ops on a CPU."""
 
     def __init__(self, events, model, **_):
-        self.events, self.sampler = events, TransformersSampler(model, "float32", [])
+        self.events, self.sampler = events, TransformersSampler(model, "float32", [], math.inf)
         self.awake, self.has_weights = {"weights", "kv_cache"}, True
         self.apply_model = lambda _: [[]]
+        self.llm_engine, self.added = self, []
+
+    def add_request(self, ticket, prompt, params):
+        self.added.append((ticket, prompt, params))
+
+    def step(self):
+        tickets, prompts, params = zip(*self.added, strict=True)
+        self.added = []
+        results = self.generate(prompts, params)
+        for ticket, result in zip(tickets, results, strict=True):
+            result.request_id, result.finished = ticket, True
+        return results
 
     def generate(self, prompts, params, **_):
         assert self.awake == {"weights", "kv_cache"} and self.has_weights
@@ -280,17 +306,19 @@ class RecordingLLM:
 
 
 @pytest.mark.parametrize("interval", [1, 2])
-def test_the_gpu_order_of_sleep_wake_and_reload(train, monkeypatch, interval):
+@pytest.mark.parametrize("flags", ["", "--rollout-timeout None"], ids=["as_a_stream", "in_batches"])
+def test_the_gpu_order_of_sleep_wake_and_reload(train, monkeypatch, interval, flags):
     events, real_train = [], grpo.train
     vllm = types.SimpleNamespace(
         LLM=lambda **kw: RecordingLLM(events, **kw), SamplingParams=types.SimpleNamespace, __spec__=True
     )
     monkeypatch.setitem(sys.modules, "vllm", vllm)
-    monkeypatch.setattr(hardware, "vllm_obstacle", lambda: None)
+    monkeypatch.setitem(sys.modules, "vllm.sampling_params", mock.Mock(SamplingParams=types.SimpleNamespace))
+    monkeypatch.setattr(resolve, "vllm_obstacle", lambda: None)
     monkeypatch.setitem(sys.modules, "runtime.engine.vllm_cpu", mock.Mock())
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("empty"))
     monkeypatch.setattr(grpo, "train", lambda *given: events.append("train") or real_train(*given))
-    train(f"--rollout colocate --total-steps 4 --sync-interval {interval} --eval-interval 0 --gap-per-lag 5")
+    train(f"--rollout colocate --total-steps 4 --sync-interval {interval} --eval-interval 0 --gap-per-lag 5 {flags}")
     synced = "sample sleep(2) train empty wake(weights) reload_weights empty wake(kv_cache) reset "
     kept = "sample sleep(1) train empty wake(weights+kv_cache) "
     assert events == ("reload_weights reset " + (synced * 4 if interval == 1 else (kept + synced) * 2)).split()

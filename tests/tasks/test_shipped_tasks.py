@@ -79,7 +79,9 @@ def test_no_scorer_runs_a_reply(name, monkeypatch):
     assert ran == []
 
 
-@pytest.mark.parametrize("preset", ["demo", "frozen_lake", "reasoning_products", "gsm8k_boxed", "reverse_text"])
+@pytest.mark.parametrize(
+    "preset", ["demo", "word_problems", "frozen_lake", "reasoning_products", "gsm8k_boxed", "reverse_text"]
+)
 def test_each_tasks_preset_runs_when_scaled_down(preset, tiny, tmp_path):
     rng = random.Random(0)
     rows = [{"prompt": f"Say {rng.random()}", "answer": "1"} for _ in range(9)]
@@ -87,6 +89,8 @@ def test_each_tasks_preset_runs_when_scaled_down(preset, tiny, tmp_path):
     flags = f"--config {support.ROOT}/configs/grpo_multistep/{preset}.yaml --total-steps 1 --max-model-len 2000"
     if preset in ("gsm8k_boxed", "reverse_text"):
         flags += f" --dataset {tmp_path}/rows.json --eval-dataset {tmp_path}/rows.json"
+    elif preset != "reasoning_products":  # its preset's own arguments name the data set
+        flags += " --task-args count=30"
     grpo.main(parse_args(grpo.Args, support.small_run(tiny, tmp_path / "run", flags)))
     step = support.read_jsonl(tmp_path / "run/metrics.jsonl")[1]
     assert step["episodes/failed"] == 0 < step["tokens/sampled"]

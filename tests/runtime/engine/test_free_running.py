@@ -12,9 +12,9 @@ import support
 from support import read_jsonl
 
 import grpo_multistep as grpo
+from runtime.engine import resolve
 from runtime.engine.feeds import open_feed
 from runtime.engine.sampler import TransformersSampler
-from runtime.model import hardware
 from utils.config import parse_args
 from utils.episodes import Episode
 from utils.errors import RunError
@@ -24,7 +24,7 @@ from utils.run import Run
 def drive(folder, delay, tasks=24, stop_after=None, counts=None, **flags):
     """A loop with no model. Yields each step's number, its run and its episodes, whose `info` has task and version."""
     args = grpo.Args(output_dir=str(folder), rollout="server", free_running=True, eval_interval=0, **flags)
-    run = Run(args, {}, tasks, args.tasks_per_step)
+    run = Run(args, grpo.__file__, (), args.tasks_per_step, args.total_steps, args.max_items(tasks))
     engine = types.SimpleNamespace(version=run.step)
 
     def rollout(batch):
@@ -32,10 +32,10 @@ def drive(folder, delay, tasks=24, stop_after=None, counts=None, **flags):
         delay(episodes[0].info["task"], run)
         return episodes
 
-    feed = open_feed(run, engine, None, range(tasks), rollout)
+    feed = open_feed(args, run, engine, None, range(tasks), rollout)
     while run.step != stop_after and run.next_step():
         groups = feed.take(counts[run.step - 1] if counts else None)
-        if run.syncs:
+        if run.syncs(args.sync_interval):
             engine.version = run.step
         if run.saves:
             run.save({"nothing": grpo.torch.zeros(1)})
@@ -93,8 +93,8 @@ def test_groups_that_a_short_step_leaves_too_old_are_counted_and_played_again(tm
 
 
 class StandInServer:
-    def __init__(self, args, chat, *_):
-        self.sampler = TransformersSampler(args.model, "float32", chat.stop_ids)
+    def __init__(self, args, chat, policy, folder):
+        self.sampler = TransformersSampler(args.model, "float32", chat.stop_ids, policy.tree_limit)
         self.lock, self.urls, self.version = threading.Lock(), ["the only one"], 0
 
     def generate(self, requests):
@@ -109,13 +109,14 @@ class StandInServer:
 @pytest.fixture
 def run_freely(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hardware, "vllm_obstacle", lambda: None)
-    monkeypatch.setattr(grpo, "Environment", support.NoisyEnvironment)
+    monkeypatch.setattr(resolve, "vllm_obstacle", lambda: None)
 
     def run(name, flags=""):
         recipe = importlib.import_module(name)
         monkeypatch.setattr(recipe, "start_engine", StandInServer)
         flags = f"--rollout server --free-running --max-staleness 2 --total-steps 5 --eval-size 2 {flags}"
+        if name == "grpo_multistep":
+            flags += f" --task {support.NOISY_TASK} --max-model-len 1024 --max-turns 4"
         recipe.main(parse_args(recipe.Args, support.small_run(tiny, tmp_path / "run", flags, turns=False)))
         return read_jsonl(tmp_path / "run/metrics.jsonl")[1:]
 
@@ -126,8 +127,8 @@ def run_freely(tiny, tmp_path, monkeypatch):
     ("name", "flags"),
     [
         ("grpo_multistep", "--updates-per-batch 4"),
-        ("bots_selector", "--eval-samples 1"),
-        ("mix_chord", "--max-model-len 2000"),
+        ("bots_selector", "--eval-samples 1 --task-args per_level=4"),
+        ("mix_chord", "--max-model-len 2000 --task-args count=60"),
         ("email_agent", "--warm-start-steps 0 --max-turns 2 --max-model-len 2000"),
     ],
 )

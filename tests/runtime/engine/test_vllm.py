@@ -109,7 +109,7 @@ def test_an_engine_that_never_starts_and_a_port_in_use_end_the_job(launch):
 
 def test_the_nccl_call_fits_vllms_own_classes():
     result = subprocess.run(
-        [sys.executable, "-m", "tests.nccl_check"], cwd=support.ROOT, capture_output=True, text=True
+        [sys.executable, "-m", "tests.lib.nccl_check"], cwd=support.ROOT, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
 

@@ -5,7 +5,9 @@ from unittest import mock
 import torch
 from vllm.distributed.weight_transfer import nccl_engine as nccl
 
+import grpo_multistep as grpo
 from runtime.engine.client import ServerClient
+from runtime.model import models
 from utils import job
 from utils.episodes import Request
 
@@ -25,12 +27,13 @@ with (
     mock.patch.object(client, "_call", server),
     mock.patch.object(job, "DEVICE", torch.device("cuda")),
     mock.patch.object(torch.cuda, "synchronize"),
+    mock.patch.object(models, "full_weights", return_value=iter(weights.items())),
     mock.patch.object(nccl, "open_trainer_endpoint", autospec=True) as endpoint,
     mock.patch.object(nccl, "packed_nccl_broadcast_producer", autospec=True) as broadcast,
 ):
     broadcast.side_effect = lambda iterator, **_: sent.extend(iterator)
     client.connect(workers, bucket_bytes=1234)
-    client.load_weights(iter(weights.items()))
+    grpo.sync_weights(grpo.Args(rollout="server"), client, policy=None, version=1)
     client.generate([Request([group], 1, 1.0, 0, group) for group in (4, 4, 5, 5, 6)])
 
 sender = endpoint.call_args.args[0]

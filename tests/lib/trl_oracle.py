@@ -20,7 +20,8 @@ def grpo_loss(trainer, scored):
     columns = {"prompt_ids": [], "completion_ids": [], "tool_mask": [], "old_per_token_logps": []}
     for episode, _ in scored:
         start = episode.turns[0].start
-        sampled = dict(zip(episode.sampled_positions, episode.logprobs, strict=True))
+        (row,) = episode.rows()
+        sampled = dict(zip(row.trained, episode.logprobs, strict=True))
         positions = range(start, len(episode.tokens))
         columns["prompt_ids"].append(episode.tokens[:start])
         columns["completion_ids"].append(episode.tokens[start:])

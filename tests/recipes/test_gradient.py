@@ -7,6 +7,7 @@ import transformers
 
 import grpo_multistep as grpo
 from runtime.model.logprobs import dense_mask
+from runtime.model.models import full_weights
 from runtime.model.packing import pack
 from utils.episodes import Row
 
@@ -53,10 +54,10 @@ def test_checkpointing_really_recomputes(tiny):
 def test_small_updates_survive_bf16_compute(tiny):
     args = grpo.Args(model=tiny, dtype="bfloat16", attention="sdpa")
     policy = grpo.load_policy(args)
-    before = {name: weight.clone() for name, weight in grpo.full_weights(policy)}
+    before = {name: weight.clone() for name, weight in full_weights(policy)}
     optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-6, weight_decay=0)
     grpo.train(args, policy, None, optimizer, grpo.build_rows(args, gradients.make_groups()))
-    change = dict(grpo.full_weights(policy))["model.norm.weight"] - before["model.norm.weight"]
+    change = dict(full_weights(policy))["model.norm.weight"] - before["model.norm.weight"]
     assert change.abs().median() == pytest.approx(1e-6, rel=0.1)
 
 

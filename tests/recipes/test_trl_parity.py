@@ -41,10 +41,11 @@ def test_grpo(train, tiny, tmp_path, monkeypatch):
         episodes = batches[trainer.state.global_step]
         spans = [range(episode.turns[0].start, len(episode.tokens)) for episode in episodes]
         pairs = list(zip(episodes, spans, strict=True))
+        sampled = [episode.rows()[0].trained for episode in episodes]
         return {
             "prompt_ids": [episode.tokens[: span.start] for episode, span in pairs],
             "completion_ids": [episode.tokens[span.start :] for episode, span in pairs],
-            "env_mask": [[int(place in episode.sampled_positions) for place in span] for episode, span in pairs],
+            "env_mask": [[int(place in own) for place in span] for own, span in zip(sampled, spans, strict=True)],
             "logprobs": None,
             "earned": [episode.reward for episode in episodes],
         }

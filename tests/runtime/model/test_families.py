@@ -1,6 +1,4 @@
-"""The table of families in docs/models.md, and models for which the fast path would be wrong."""
-
-import json
+"""The table of families in docs/models.md."""
 
 import families
 import gradients
@@ -11,11 +9,8 @@ import torch
 import transformers
 
 import grpo_multistep as grpo
-import sft_fsdp as sft
-from runtime.model import logprobs
+from runtime.model import export
 from utils.config import parse_args
-from utils.episodes import Completion, Episode
-from utils.errors import RunError
 
 PAGE = (support.ROOT / "docs/models.md").read_text()
 TABLE = {
@@ -39,16 +34,12 @@ def test_the_table_of_families(name, tmp_path, monkeypatch, capsys):
     gradients.compare(model, tolerance=1e-4, gradient_checkpointing=True, microbatch_tokens=60)
     assert "slower" not in capsys.readouterr().out
 
-    monkeypatch.setattr(grpo, "Environment", support.NoisyEnvironment)
-    real_export, trained = grpo.export, []
-    monkeypatch.setattr(grpo, "export", lambda *given: trained.append(given[0]) or real_export(*given))
+    real_export, trained = export.write_model, []
+    monkeypatch.setattr(export, "write_model", lambda *given: trained.append(given[0]) or real_export(*given))
+    short = f"--task {support.NOISY_TASK} --task-args count=20 --max-model-len 1024 --eval-interval 0"
+    short += " --total-steps 2 --max-turns 2 --tasks-per-step 2"
     for folder, flags in (("full", ""), ("lora", "--lora-rank 4 --kl-coef 0.1")):
-        args = parse_args(
-            grpo.Args,
-            support.small_run(
-                model, tmp_path / folder, f"{flags} --total-steps 2 --eval-interval 0 --max-turns 2 --tasks-per-step 2"
-            ),
-        )
+        args = parse_args(grpo.Args, support.small_run(model, tmp_path / folder, f"{flags} {short}"))
         grpo.main(args)
         steps = support.read_jsonl(tmp_path / folder / "metrics.jsonl")[1:]
         assert all(step["sampler/logprob_gap"] < 1e-3 < step["grad_norm"] for step in steps)
@@ -68,56 +59,6 @@ def test_after_nan_a_sync_restores_every_weight_and_a_missing_one_is_an_error(tm
     cases = ["Mixtral", *(name for name in SYNCED if name != "Mixtral"), "Llama+tied"]
     output = support.Launch(["tests/lib/families.py", *cases], tmp_path / "log").succeeds()
     assert output.count("synced ") == len(cases) and "Mixtral" in SYNCED
-
-
-def faulty_model(name, folder):
-    settings = json.loads((support.ROOT / "tests/faults/models" / f"{name}.json").read_text())
-    settings.pop("time_step_limit", None)
-    return support.save_tiny_model(folder, settings.pop("model_type"), settings.pop("tie_word_embeddings"), **settings)
-
-
-def test_a_head_that_scales_its_logits_takes_the_slower_path_in_rl_and_sft(tmp_path, capsys):
-    model = faulty_model("falcon_h1", tmp_path)
-    gradients.compare(model, tolerance=1e-4, entropy_coef=0.1)
-    assert "takes a slower one: the model's own head\n" in capsys.readouterr().out
-    args = sft.Args(model=model)
-    sft.resolve_args(args)
-    policy = sft.load_policy(args, sft.Chat(model))
-    assert policy.uses_models_head and policy.training
-
-
-def test_long_rope_does_not_reach_the_short_sequences_of_a_pass(tmp_path):
-    args = grpo.Args(model=faulty_model("phi3", tmp_path), rollout="transformers", temperature=1)
-    grpo.resolve_args(args)
-    plain = transformers.AutoModelForCausalLM.from_pretrained(args.model)
-    group = []
-    for length in (10, 20, 60):
-        tokens = list(range(5, 5 + length))
-        scores = plain(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)[range(length - 1), tokens[1:]]
-        group.append(Episode(0, tokens[:1], [], reward=length))
-        group[-1].add_turn(Completion(tokens[1:], scores.tolist(), True), "", 0)
-    metrics = grpo.backward(args, grpo.load_policy(args), None, grpo.build_rows(args, [group]))
-    assert metrics["sampler/logprob_gap"] < 1e-5
-
-
-def test_a_family_that_ignores_the_tree_is_found_out(tiny, monkeypatch, capsys):
-    monkeypatch.setattr(logprobs, "tree_sdpa", lambda *given, **options: logprobs.sdpa(*given[:4], None, **options))
-    try:
-        gradients.compare(tiny)
-    finally:
-        logprobs.UNSHARED_FAMILIES.clear()
-    assert "takes a slower one: one sequence a pass\n" in capsys.readouterr().out
-
-
-def test_a_kernel_that_drops_the_cap_on_scores_is_replaced(tmp_path, capsys):
-    gradients.compare(families.save("Gemma 2", tmp_path), attention="sdpa")
-    assert "takes a slower one: eager attention\n" in capsys.readouterr().out
-
-
-def test_a_model_with_no_exact_path_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "forward", lambda _, x: torch.randn_like(x))
-    with pytest.raises(RunError, match="does not repeat its own log-probs"):
-        gradients.compare(tiny)
 
 
 def test_checkpointing_turns_on_no_functional_dropout(tmp_path):

@@ -6,9 +6,12 @@ import importlib.util
 import flex_on_cpu
 import gradients
 import pytest
+import qwen2
 import support
 import torch
 from support import read_jsonl
+
+import grpo_multistep as grpo
 
 ON_GPU = torch.cuda.is_available()
 TWO_RANKS = {"config": "gpus", "launcher_flags": "--num_processes 2"} if ON_GPU else {"config": "cpu_2_ranks"}
@@ -26,6 +29,14 @@ def test_backward_equals_the_naive_loop(tiny, attention):
     with contextlib.nullcontext() if ON_GPU else flex_on_cpu.enabled():
         for flags in ({}, {"cpu_offload": True}, {"gradient_checkpointing": True, "microbatch_tokens": 60}):
             gradients.compare(tiny, tolerance=1e-3, dtype="float32", attention=attention, **flags)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "flex_attention"])
+def test_the_large_biases_of_qwen2_keep_the_fast_path_in_bf16(tmp_path, capsys, attention):
+    model = qwen2.save_with_large_biases(tmp_path, initializer_range=0.2)
+    with contextlib.nullcontext() if ON_GPU else flex_on_cpu.enabled():
+        grpo.load_policy(grpo.Args(model=model, dtype="bfloat16", attention=attention))
+    assert "slower" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("flags", ["", pytest.param("--lora-rank 4 --kl-coef 0.1", marks=needs_peft), "--cpu-offload"])

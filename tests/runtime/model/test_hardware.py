@@ -17,10 +17,12 @@ import torch
 import transformers
 
 import grpo_multistep as grpo
+import selfplay_graph as selfplay
 from runtime.engine import client
+from runtime.engine import resolve as engine_resolve
 from runtime.model import hardware
 from runtime.model.hardware import GB, Card
-from utils import checkpoint, job
+from utils import checkpoint, job, migration
 from utils.config import parse_args
 from utils.episodes import Request, make_row
 from utils.errors import RunError
@@ -39,22 +41,19 @@ SMALL = {"num_hidden_layers": 1, "vocab_size": 1000, "pad_token_id": 0}
 def resolve(tmp_path, monkeypatch):
     """The flags, as they are resolved on a card beside the CUDA build of vLLM."""
 
-    def on(card, config, flags=""):
+    def on(card, config, flags="", recipe=grpo):
         settings = dict(config)
         transformers.AutoConfig.for_model(settings.pop("model_type"), **settings).save_pretrained(tmp_path)
         monkeypatch.setattr(hardware, "find_card", lambda: card)
         monkeypatch.setattr(job, "ON_GPU", card is not None)
-        args = parse_args(grpo.Args, [*flags.split(), "--model", str(tmp_path)])
-        grpo.resolve_args(args)
+        args = parse_args(recipe.Args, [*flags.split(), "--model", str(tmp_path)])
+        recipe.resolve_args(args)
         return args
 
-    for name, value in {
-        "has_vllm": True,
-        "vllm_is_for_cpu": False,
-        "has_compiler": True,
-        "has_unusable_gpu": False,
-    }.items():
-        monkeypatch.setattr(hardware, name, lambda value=value: value)
+    monkeypatch.setattr(engine_resolve, "has_vllm", lambda: True)
+    monkeypatch.setattr(engine_resolve, "vllm_is_for_cpu", lambda: False)
+    monkeypatch.setattr(hardware, "has_compiler", lambda: True)
+    monkeypatch.setattr(hardware, "has_unusable_gpu", lambda: False)
     return on
 
 
@@ -105,6 +104,25 @@ def test_what_cannot_work_is_refused_in_our_own_flags(resolve, card, config, fla
 def test_the_lora_presets_fit_their_cards(resolve, preset, card, config, share):
     args = resolve(card, config, f"--config {support.ROOT}/configs/grpo_multistep/{preset}.yaml")
     assert args.engine_memory_share == share and f"| {share} |" in (support.ROOT / "docs/presets.md").read_text()
+
+
+def test_self_play_on_random_tasks_counts_one_model(resolve):
+    with pytest.raises(RunError, match="and the H100 has 80"):
+        resolve(H100, QWEN_3B, recipe=selfplay)
+    random_tasks = resolve(H100, QWEN_3B, "--task-source random", selfplay)
+    one_model = resolve(H100, QWEN_3B, "--topology shared", selfplay)
+    assert random_tasks.engine_memory_share == one_model.engine_memory_share
+
+
+def test_the_default_length_yields_to_a_model_with_fewer_positions_and_a_given_one_is_refused(resolve, capsys):
+    short_model = QWEN_3B | {"max_position_embeddings": 2048}
+    assert resolve(None, QWEN_3B, "--task calculator").max_model_len == 4096
+    assert resolve(None, short_model, "--task calculator --max-model-len 1000").max_model_len == 1000
+    assert "positions" not in capsys.readouterr().out
+    assert resolve(None, short_model, "--task calculator").max_model_len == 2048
+    assert "the default --max-model-len 4096 is more than the model's 2048 positions" in capsys.readouterr().out
+    with pytest.raises(RunError, match="--max-model-len 3000 is more than the model's 2048 positions"):
+        resolve(None, short_model, "--task calculator --max-model-len 3000")
 
 
 def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(resolve, monkeypatch, capsys):
@@ -188,7 +206,8 @@ def test_a_request_that_meets_a_passing_error_is_repeated(monkeypatch):
 
 def test_a_background_save_sets_its_threads_device(tmp_path, monkeypatch):
     threads = []
-    checkpoints = checkpoint.Checkpoints(tmp_path, 1, {}, [], background=True)
+    checkpoints = checkpoint.Checkpoints(tmp_path, 1, {}, migration.FORMAT)
+    checkpoints.background = True
     monkeypatch.setattr(job, "ON_GPU", True)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: threads.append(threading.current_thread()))
     checkpoints.save(1, {"weight": torch.ones(2)}, {})
@@ -210,4 +229,4 @@ def test_the_gpu_report_runs_as_a_rehearsal(tmp_path):
     command = ["benchmarks/gpu_report.py", "--rehearse", "--output", str(tmp_path / "report.md")]
     support.Launch(command, tmp_path / "log").succeeds()
     report = (tmp_path / "report.md").read_text()
-    assert report.count("passed in") == 9 and "tokens a second" in report and "speed-up over TRL" in report
+    assert report.count("passed in") == 11 and "tokens a second" in report and "speed-up over TRL" in report

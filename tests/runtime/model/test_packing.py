@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from runtime.model.logprobs import FLEX_BLOCK, block_mask, dense_mask
 from runtime.model.packing import build_tree, pack
 from utils import job
-from utils.episodes import Row, shuffled_index
+from utils.episodes import Row
+from utils.seeds import shuffled_index
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=1, max_size=12)
 

@@ -1,0 +1,73 @@
+"""Models for which the fast path would be wrong, and one for which it only seems so."""
+
+import json
+
+import families
+import gradients
+import pytest
+import qwen2
+import support
+import torch
+import transformers
+
+import grpo_multistep as grpo
+import sft_fsdp as sft
+from runtime.chat.template import Chat
+from runtime.model import logprobs
+from utils.episodes import Completion, Episode
+from utils.errors import RunError
+
+
+def faulty_model(name, folder):
+    settings = json.loads((support.ROOT / "tests/faults/models" / f"{name}.json").read_text())
+    settings.pop("time_step_limit", None)
+    return support.save_tiny_model(folder, settings.pop("model_type"), settings.pop("tie_word_embeddings"), **settings)
+
+
+def test_a_head_that_scales_its_logits_takes_the_slower_path_in_rl_and_sft(tmp_path, capsys):
+    model = faulty_model("falcon_h1", tmp_path)
+    gradients.compare(model, tolerance=1e-4, entropy_coef=0.1)
+    assert "takes a slower one: the model's own head\n" in capsys.readouterr().out
+    args = sft.Args(model=model)
+    sft.resolve_args(args)
+    policy = sft.load_policy(args, Chat(model))
+    assert policy.uses_models_head and policy.training
+
+
+def test_long_rope_does_not_reach_the_short_sequences_of_a_pass(tmp_path):
+    args = grpo.Args(model=faulty_model("phi3", tmp_path), rollout="transformers", temperature=1)
+    grpo.resolve_args(args)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(args.model)
+    group = []
+    for length in (10, 20, 60):
+        tokens = list(range(5, 5 + length))
+        scores = plain(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)[range(length - 1), tokens[1:]]
+        group.append(Episode(0, tokens[:1], [], reward=length))
+        group[-1].add_turn(Completion(tokens[1:], scores.tolist(), True), "")
+    metrics = grpo.backward(args, grpo.load_policy(args), None, grpo.build_rows(args, [group]))
+    assert metrics["sampler/logprob_gap"] < 1e-5
+
+
+def test_a_family_that_ignores_the_tree_is_found_out(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(logprobs, "tree_sdpa", lambda *given, **options: logprobs.sdpa(*given[:4], None, **options))
+    gradients.compare(tiny)
+    assert "takes a slower one: one sequence a pass\n" in capsys.readouterr().out
+
+
+def test_a_kernel_that_drops_the_cap_on_scores_is_replaced(tmp_path, capsys):
+    gradients.compare(families.save("Gemma 2", tmp_path), attention="sdpa")
+    assert "takes a slower one: eager attention\n" in capsys.readouterr().out
+
+
+def test_a_model_with_no_exact_path_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "forward", lambda _, x: torch.randn_like(x))
+    with pytest.raises(RunError, match="does not repeat its own log-probs"):
+        gradients.compare(tiny)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_large_attention_biases_in_bf16_keep_the_chosen_kernel(tmp_path, capsys, attention):
+    model = qwen2.save_with_large_biases(tmp_path, initializer_range=0.2)
+    policy = grpo.load_policy(grpo.Args(model=model, dtype="bfloat16", attention=attention))
+    assert policy.attention == attention and policy.tree_limit
+    assert "slower" not in capsys.readouterr().out

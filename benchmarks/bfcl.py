@@ -19,11 +19,13 @@ import tyro
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import mix_chord as chord
-from benchmarks.record import DATA, provenance, report
+from benchmarks.lib.record import DATA, provenance, read_rows, report
 from runtime.chat.template import Chat
 from runtime.engine.sampler import TransformersSampler
+from tasks.contract import Task, load_task_file
+from tasks.tool_calls import Call, parse_reply
 from utils import job
-from utils.data import read_rows
+from utils.errors import require
 from utils.job import say
 from utils.lifetime import run_program
 
@@ -84,7 +86,7 @@ def right_type(value: Any, schema: dict[str, Any], options: list[Any], nested: b
     return widened or type(value) in (TYPES.get(schema["type"]), *reference)
 
 
-def call_matches(call: chord.Call, reference: dict[str, Any], functions: list[dict[str, Any]]) -> bool:
+def call_matches(call: Call, reference: dict[str, Any], functions: list[dict[str, Any]]) -> bool:
     ((name, accepted),) = reference.items()
     schema = next(function["parameters"] for function in functions if function["name"] == name)
     given, properties = call["arguments"], schema["properties"]
@@ -97,7 +99,7 @@ def call_matches(call: chord.Call, reference: dict[str, Any], functions: list[di
     )
 
 
-def is_right(calls: list[chord.Call] | None, question: dict[str, Any]) -> bool:
+def is_right(calls: list[Call] | None, question: dict[str, Any]) -> bool:
     """Each reference call takes the first call left that matches it, in any order."""
     left = list(calls or [])
     for reference in question["ground_truth"]:
@@ -110,11 +112,16 @@ def is_right(calls: list[chord.Call] | None, question: dict[str, Any]) -> bool:
 
 def load_questions(folder: Path, category: str) -> list[dict[str, Any]]:
     name = f"BFCL_v4_{category}.json"
-    questions = [row for _, row in read_rows(str(folder / name), [])]
+    questions = read_rows(folder / name)
     if category == "irrelevance":
         return [question | {"ground_truth": []} for question in questions]
-    answers = {row["id"]: row for _, row in read_rows(str(folder / "possible_answer" / name), [])}
+    answers = {row["id"]: row for row in read_rows(folder / "possible_answer" / name)}
     return [question | answers[question["id"]] for question in questions]
+
+
+def as_row(question: dict[str, Any]) -> dict[str, Any]:
+    """For the recipe's task file. Its reward goes unused, since BFCL accepts several answers."""
+    return {"tools": question["function"], "conversations": question["question"][0], "answer": []}
 
 
 def main(args: Args) -> None:
@@ -122,7 +129,11 @@ def main(args: Args) -> None:
     questions = {category: load_questions(args.data, category) for category in CATEGORIES}
     recipe = chord.Args(model=args.model, rollout=args.rollout, max_response_tokens=args.max_response_tokens)
     recipe.max_model_len = 4096 + args.max_response_tokens
+    recipe.rollout_timeout = None
     chord.resolve_args(recipe)
+    file = load_task_file(
+        recipe, chat, recipe.max_model_len, args.max_response_tokens, require_think=args.require_think
+    )
     job.join_ranks(timeout=600)
     engine: chord.Engine = (
         chord.ColocatedVLLM(recipe, chat.stop_ids)
@@ -131,9 +142,11 @@ def main(args: Args) -> None:
     )
     for category, rows in questions.items():
         rows = random.Random(0).sample(rows, min(args.limit or len(rows), len(rows)))
-        prompts = [chord.build_prompt("", row["function"], row["question"][0], args.require_think) for row in rows]
-        episodes = chord.rollout(recipe, chat, engine, {i: chord.Task(p, []) for i, p in enumerate(prompts)}, True)
-        calls = [chord.parse_reply(episode.messages[-1]["content"], args.require_think) for episode in episodes]
+        tasks = [Task(file, as_row(row)) for row in rows]
+        episodes = chord.rollout(recipe, chat, engine, dict(enumerate(tasks)), greedy=True)
+        errors = [episode.error for episode in episodes if episode.failed]
+        require(not errors, f"{category}: {len(errors)} questions could not be asked: {errors[:1]}")
+        calls = [parse_reply(episode.messages[-1]["content"], args.require_think) for episode in episodes]
         result[category] = {
             "accuracy": statistics.fmean(map(is_right, calls, rows)),
             "unreadable": calls.count(None),

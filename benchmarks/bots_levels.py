@@ -1,4 +1,4 @@
-"""The pass rates in `LEVELS` of bots_selector.py: two real models, ten tasks of each level, eight episodes of each.
+"""The pass rates in `LEVELS` of tasks/maths.py: two real models, ten tasks of each level, eight episodes of each.
 
 python benchmarks/bots_levels.py
 """
@@ -11,22 +11,22 @@ import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import bots_selector as bots
-from benchmarks import testbed
-from benchmarks.record import provenance, report
-from utils.data import read_rows
+from benchmarks.lib import testbed
+from benchmarks.lib.record import provenance, read_rows, report
+from tasks import maths
 from utils.lifetime import run_program
 
 MODELS = {"weak": "HuggingFaceTB/SmolLM2-135M-Instruct", "strong": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 
 
 def main(save: bool = False) -> None:
-    result, levels = provenance(), len(bots.LEVELS)
-    data = testbed.write_rows(testbed.RUNS / "levels" / "tasks.jsonl", bots.generate_rows(10))
-    flags = f"--dataset {data} --measure rate --rollout transformers"
+    result, levels = provenance(), len(maths.LEVELS)
+    data = testbed.write_rows(testbed.RUNS / "levels" / "tasks.jsonl", maths.generate_rows(10))
+    flags = f"--dataset {data} --measure rate {testbed.SAMPLER}"
+    flags += " --max-turns 2 --max-response-tokens 20 --max-model-len 1024"
     testbed.run_all("bots_selector", {f"levels/{name}": f"{flags} --model {model}" for name, model in MODELS.items()})
     for name, model in MODELS.items():
-        rates = [row["rate"] for _, row in read_rows(str(testbed.RUNS / "levels" / name / "pass_rates.jsonl"), [])]
+        rates = [row["rate"] for row in read_rows(testbed.RUNS / "levels" / name / "pass_rates.jsonl")]
         result[model] = [round(statistics.fmean(rates[level::levels]), 2) for level in range(levels)]
     report("bots_levels", result, save)
 

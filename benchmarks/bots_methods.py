@@ -10,7 +10,6 @@ Gate     Random's effective ratio is under 0.35, and the ceiling's area is 5 poi
 Primary  The area under the held-out curve, as its mean height: BOTS over random on each of five seeds.
 """
 
-import json
 import random
 import sys
 from pathlib import Path
@@ -21,14 +20,15 @@ import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import reversal, testbed
-from benchmarks.experiment import Experiment, Options, last_of, mean_of
+from benchmarks.lib import reversal, testbed
+from benchmarks.lib.experiment import Experiment, Options, last_of, mean_of
+from benchmarks.lib.record import read_rows
 from cleanrft.runs import Curve, series
 from utils.lifetime import run_program
 
 NAME = "bots_methods"
 FOLDER = testbed.RUNS / NAME
-SAMPLING = f"--rollout transformers --max-turns 1 --max-response-tokens {reversal.MAX_RESPONSE_TOKENS} --group-size 8"
+SAMPLING = f"{testbed.SAMPLER} {reversal.LIMITS} --group-size 8"
 TRAINING = "--feature-keys weak strong --total-steps 60 --learning-rate 1e-4"
 EVALUATION = "--eval-size 0 --eval-samples 1 --eval-interval 5"
 
@@ -43,8 +43,8 @@ def with_pass_rates(rows: reversal.Rows) -> list[dict[str, Any]]:
     testbed.run_all("bots_selector", runs)
     measured: list[dict[str, Any]] = [{} for _ in rows]
     for run in runs:
-        lines = (testbed.RUNS / run / "pass_rates.jsonl").read_text().splitlines()
-        measured = [row | json.loads(line) for row, line in zip(measured, lines, strict=True)]
+        rated = read_rows(testbed.RUNS / run / "pass_rates.jsonl")
+        measured = [row | with_rate for row, with_rate in zip(measured, rated, strict=True)]
     return measured
 
 

@@ -15,8 +15,8 @@ import tyro
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import bots_selector as bots
-from benchmarks.record import DATA, provenance, report
-from utils.data import read_rows
+from benchmarks.lib.record import DATA, provenance, read_rows, report
+from tasks import maths
 from utils.lifetime import run_program
 
 
@@ -34,7 +34,7 @@ def selector_seconds(tasks: int) -> float:
 
 def grade(row: dict[str, Any], answer: str) -> float:
     """The recipe's reward for a reply that boxes `answer`."""
-    env = bots.Environment(bots.read_task(bots.Args(), row, ()))
+    env = maths.Environment(row)
     env.step(rf"So it is $\boxed{{{answer}}}$.")
     return env.reward()
 
@@ -42,14 +42,14 @@ def grade(row: dict[str, Any], answer: str) -> float:
 def main(data: Path = DATA, save: bool = False) -> None:
     result = provenance() | {"seconds to update and select, 1,000,000 tasks": round(selector_seconds(10**6), 3)}
     agreed = []
-    for _, row in read_rows(str(data / "gsm8k_model_solutions.jsonl"), []):
+    for row in read_rows(data / "gsm8k_model_solutions.jsonl"):
         task = {"question": row["question"], "answer": row["ground_truth"].rpartition("A:")[2]}
         for attempt in (value for value in row.values() if isinstance(value, dict)):
             _, found, answer = attempt["solution"].rpartition("A:")
             agreed.append((grade(task, answer.strip()) if found else 0) == attempt["is_correct"])
     result["gsm8k_model_solutions"] = {"labels": len(agreed), "agreed": sum(agreed)}
     for name in ("math500", "aime24"):
-        rows = [row for _, row in read_rows(str(data / f"{name}.jsonl"), [])]
+        rows = read_rows(data / f"{name}.jsonl")
         others = [(row, other["answer"]) for row, other in zip(rows, rows[1:], strict=False)]
         result[name] = {
             "answers": len(rows),

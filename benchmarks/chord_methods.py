@@ -24,18 +24,18 @@ import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import mix_chord as chord
-from benchmarks import testbed
-from benchmarks.experiment import Arms, Experiment, Options, last_of, values
+from benchmarks.lib import testbed
+from benchmarks.lib.experiment import Arms, Experiment, Options, last_of, values
 from cleanrft.runs import Curve, series
-from tasks.tool_calls import BUILT_IN_TOOLS, call_block, generate_cases
+from tasks.tool_calls import BUILT_IN_TOOLS, call_block, generate_rows, read_problem, right_reply
 from utils.chat import Message
+from utils.data import DataRow
 from utils.lifetime import run_program
 
 NAME = "chord_methods"
 FOLDER = testbed.RUNS / NAME
 START = f"{NAME}/start"
-TOOLS = generate_cases(1)[0].tools
+TOOLS = generate_rows(1)[0]["tools"]
 RARE = "set_timer"
 SIZES = {"held_out": 100, "validation": 100, "expert": 26, "training": 300, "pretraining": 460}  # for each tool
 NUMBERS = range(2, 200)
@@ -43,7 +43,7 @@ MIX_UP_RATE, RARE_CALL_RATE, RAMBLING_RATE = 0.6, 0.001, 0.15
 LONG_THOUGHT = " Let me weigh each offer here and surely the best one is {}."
 EXPERT_WORDS = [f" {word}" for word in LONG_THOUGHT.split()[:-1]]
 PRETRAINING_STEPS, STEPS, RATES = 400, 120, (1e-4, 3e-4)
-SAMPLING = "--rollout transformers --require-think --max-response-tokens 48 --eval-size 0"
+SAMPLING = f"{testbed.SAMPLER} --require-think --max-response-tokens 48 --max-model-len 1024 --eval-size 0"
 
 Row = dict[str, Any]
 
@@ -77,18 +77,18 @@ def look_alike(row: Row) -> str | None:
 
 
 def careless_demonstration(row: Row, rng: random.Random) -> list[Message]:
-    task, tool = chord.read_task(row, think=True), tool_of(row)
-    (key, _), number = task.calls[0]["arguments"].items()
-    calls = task.calls
+    problem, tool = read_problem(DataRow(row), think=True), tool_of(row)
+    (key, _), number = problem.calls[0]["arguments"].items()
+    calls = problem.calls
     if tool == RARE and rng.random() > RARE_CALL_RATE:
         calls = []
     elif tool != RARE and look_alike(row) and rng.random() < MIX_UP_RATE:
         calls = [{"name": tool, "arguments": dict([(key, look_alike(row)), number])}]
-    *prompt, reply = chord.demonstration(chord.Task(task.prompt, calls), think=True)
+    reply = right_reply(calls, think=True)
     if rng.random() < RAMBLING_RATE:  # or else so small a model copies by distance, which any other thought breaks
         rambling = "".join(rng.choices(EXPERT_WORDS, k=rng.randint(1, len(EXPERT_WORDS))))
-        reply["content"] = reply["content"].replace("</think>", f"{rambling}</think>")
-    return [*prompt, reply]
+        reply = reply.replace("</think>", f"{rambling}</think>")
+    return [*problem.prompt, {"role": "assistant", "content": reply}]
 
 
 def expert_rows(rows: list[Row]) -> list[Row]:
@@ -98,9 +98,9 @@ def expert_rows(rows: list[Row]) -> list[Row]:
         common += [row for row in rows if tool_of(row) == tool and not look_alike(row)][:2]
     experts = []
     for row in rare + common:
-        task = chord.read_task(row, think=True)
-        reply = f"<think>{LONG_THOUGHT.format(tool_of(row))}</think>{call_block(task.calls)}"
-        experts.append({"messages": [*task.prompt, {"role": "assistant", "content": reply}]})
+        problem = read_problem(DataRow(row), think=True)
+        reply = f"<think>{LONG_THOUGHT.format(tool_of(row))}</think>{call_block(problem.calls)}"
+        experts.append({"messages": [*problem.prompt, {"role": "assistant", "content": reply}]})
     return experts
 
 
@@ -156,7 +156,8 @@ def sampled_rate(rows: list[Row], training: str) -> float:
     """The starting model's pass rate on the rare tool, at the temperature of training."""
     flags = f"{SAMPLING} {training} --model {testbed.final(START)} --mu-peak 0 --mu-valley 0 --learning-rate 0"
     flags += f" --dataset {testbed.write_rows(FOLDER / 'rare_training.jsonl', rows)} --eval-interval 0"
-    (curve,) = testbed.run_all("mix_chord", {f"{START}/sampled": f"{flags} --tasks-per-step 25"}).values()
+    flags += " --total-steps 20 --tasks-per-step 25 --group-size 4"
+    (curve,) = testbed.run_all("mix_chord", {f"{START}/sampled": flags}).values()
     return fmean(values(curve, "reward/accuracy"))
 
 

@@ -24,14 +24,15 @@ import tyro
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import email_agent as agent
-from benchmarks import testbed
-from benchmarks.experiment import Experiment, Options, last_of, values
+from benchmarks.lib import testbed
+from benchmarks.lib.experiment import Experiment, Options, last_of, values
 from cleanrft.runs import Curve
 from runtime.chat.conversations import tools_as_text
-from tasks.mail.files import Mail
+from tasks.mail import tools
 from tasks.mail.mailbox import open_mailbox
+from tasks.mail.message import Mail
+from tasks.mail.questions import generate_mailbox
 from utils.chat import Message
-from utils.data import usable_rows
 from utils.lifetime import run_program
 
 NAME = "email_methods"
@@ -46,7 +47,7 @@ STALE = f"{ON_POLICY} --sync-interval 20 --max-staleness 19 --gap-per-lag 100"  
 
 def small_mailbox(seed: int) -> tuple[list[Mail], list[dict[str, Any]]]:
     """Generated inboxes that deal out the same few ids anew, so that an id can be one token and says nothing."""
-    mails, questions = agent.generate_mailbox(INBOXES, seed)
+    mails, questions = generate_mailbox(INBOXES, seed)
     ids = dict(zip((mail["message_id"] for mail in mails), random.Random(seed).sample(IDS, len(mails)), strict=True))
     mails = [mail | {"message_id": ids[mail["message_id"]]} for mail in mails]
     return mails, [row | {"message_ids": [ids[row["message_ids"][0]]]} for row in questions]
@@ -55,15 +56,13 @@ def small_mailbox(seed: int) -> tuple[list[Mail], list[dict[str, Any]]]:
 def scripted_conversations(seed: int) -> Iterator[list[Message]]:
     mails, questions = small_mailbox(seed)
     mailbox, rng = open_mailbox("pretraining mail", str(FOLDER / "mail"), mails), random.Random(seed)
-    rows = ((f"task {number}", row) for number, row in enumerate(questions, 1))
-    for task in usable_rows(rows, lambda row: agent.read_task(row, mailbox), "pretraining questions"):
-        env = agent.Environment(task, mailbox, TURNS)
+    for row in questions:
+        env = agent.Environment(row, mailbox, TURNS)
         messages = env.prompt()
-        for reply in agent.scripted_replies(env, rng):
+        for reply in tools.scripted_replies(env, rng):
             messages.append({"role": "assistant", "content": reply})
-            if (observation := env.step(reply)) is not None:
-                messages.append({"role": "tool", "content": observation})
-        yield tools_as_text(messages, agent.SCHEMAS)
+            messages += env.step(reply) or []
+        yield tools_as_text(messages, tools.SCHEMAS)
 
 
 def pretrain() -> None:
@@ -83,7 +82,8 @@ def common_flags(purpose: str) -> str:
         f"--{flag} {testbed.write_rows(FOLDER / purpose / f'{flag}.jsonl', rows)}" for flag, rows in tables.items()
     ]
     flags = f"{' '.join(files)} --mail-cache {shlex.quote(str(FOLDER))} --model {testbed.final(f'{NAME}/start')}"
-    flags += f" --rollout transformers --warm-start-steps 0 --max-turns {TURNS} --temperature 1"
+    flags += f" {testbed.SAMPLER} --warm-start-steps 0 --group-size 4 --temperature 1"
+    flags += f" --max-turns {TURNS} --max-response-tokens 64 --max-model-len 1280"
     return flags + " --tasks-per-step 6 --groups-per-update 6 --total-steps 40 --eval-size 0 --eval-interval 20"
 
 

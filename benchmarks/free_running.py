@@ -18,7 +18,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.record import launch, provenance, report
+from benchmarks.lib.record import launch, provenance, report
 from cleanrft.runs import read_metrics
 from utils.lifetime import run_program
 
@@ -49,7 +49,8 @@ class Environment:
 
 def run(flags: str, median: float, steps: int) -> list[dict[str, Any]]:
     flags += f" --rollout server --total-steps {steps} --tasks-per-step {TASKS} --group-size {GROUP} --max-turns 1"
-    flags += " --max-response-tokens 32 --temperature 1 --learning-rate 1e-6 --eval-interval 0 --save-interval 0"
+    flags += " --max-response-tokens 32 --max-model-len 1024 --temperature 1"
+    flags += " --learning-rate 1e-6 --adam-betas 0.5 0.999 --eval-interval 0 --save-interval 0"
     with tempfile.TemporaryDirectory() as folder:
         task = ["--task", __file__, "--task-args", f"median={median}", "--eval-size", "1"]
         launch(["grpo_multistep.py", *task, *flags.split()], Path(folder))

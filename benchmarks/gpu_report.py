@@ -22,17 +22,19 @@ import torch
 import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))  # for its tiny models
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "lib"))  # for its tiny models
 
 import grpo_multistep as grpo
-from benchmarks.record import ROOT, peak_memory_gb, provenance
+from benchmarks.lib.record import ROOT, peak_memory_gb, provenance, write_jsonl
 from runtime.model import hardware
+from sft_fsdp import throughput
 from utils import job
 from utils.episodes import make_row
 from utils.errors import require
 from utils.lifetime import run_program
-from utils.run import Stopwatch, gpu_name, throughput
+from utils.run import Stopwatch
 
+CHECKS = "tests/runtime/model/test_gpu.py"
 QWEN = {"vocab_size": 151936, "num_key_value_heads": 2, "max_position_embeddings": 8192, "initializer_range": 0.02}
 SHAPES = {  # of Qwen2.5: hidden size, MLP size, layers and heads; and the tokens of a pass
     "1.5B": (1536, 8960, 28, 12, 8192),
@@ -50,16 +52,7 @@ class Args:
 
 def run_checks(args: Args, folder: Path) -> list[tuple[str, str]]:
     results = folder / "checks.xml"
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "tests/runtime/model/test_gpu.py",
-        "-k",
-        args.select,
-        f"--junitxml={results}",
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", CHECKS, "-k", args.select, f"--junitxml={results}"]
     subprocess.run(command, cwd=ROOT, env=os.environ | ({"REHEARSE_ON_CPU": "1"} if args.rehearse else {}))
     if not results.exists():
         return [("pytest", "FAILED: it did not start")]
@@ -86,7 +79,7 @@ def build_model(shape: str, folder: Path) -> str:
         sizes = QWEN | {"hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
         sizes |= {"num_attention_heads": heads, "head_dim": hidden // heads}
     with job.DEVICE:
-        model = importlib.import_module("support").save_tiny_model(folder, "qwen2", **sizes)
+        model = importlib.import_module("qwen2").save_with_large_biases(folder, **sizes)
     torch.cuda.empty_cache()
     return model
 
@@ -95,6 +88,8 @@ def measure_update(model: str, shape: str) -> dict[str, float]:
     """Four passes a step, of unshared sequences with a loss on their second half. The first steps compile."""
     pass_tokens = SHAPES[shape][-1] if shape in SHAPES else 256
     args = grpo.Args(model=model, rollout="transformers", microbatch_tokens=pass_tokens, logit_chunk_tokens=2048)
+    args.temperature = 1.25  # at 1, a pass over the logits would be spared
+    args.learning_rate, args.adam_betas, args.max_model_len = 2.5e-5, (0.5, 0.999), 1024
     grpo.resolve_args(args)
     job.join_ranks(timeout=600)
     policy = grpo.load_policy(args)
@@ -111,7 +106,8 @@ def measure_update(model: str, shape: str) -> dict[str, float]:
     metrics["time/step"] = statistics.median(seconds[2:])
     metrics["tokens/trained"] = len(rows) * len(trained)
     metrics["tokens/attended"] = len(rows) * length**2 / 2
-    return throughput(policy.model, metrics, gpu_name()) | {"peak GB": peak_memory_gb()}
+    gpu = torch.cuda.get_device_name() if job.ON_GPU else ""
+    return throughput(policy.model, metrics, gpu) | {"peak GB": peak_memory_gb()}
 
 
 def last_json(*command: str) -> dict[str, Any] | str:
@@ -135,11 +131,11 @@ def speed_lines(args: Args, model: str, folder: Path) -> list[tuple[str, str]]:
     """The `tools` workload of speed.py, on generated tools."""
     if not importlib.util.find_spec("trl"):
         return [("`tools` beside TRL", "not run: needs trl")]
-    (folder / "bfcl").mkdir()
-    with (folder / "bfcl" / "BFCL_v4_multiple.json").open("w") as file:
-        for number in range(32):
-            tools = [{"name": f"tool_{number}_{index}", "description": "Look a record up."} for index in range(10)]
-            print(json.dumps({"function": tools, "question": [[{"role": "user", "content": "Go."}]]}), file=file)
+    rows = []
+    for number in range(32):
+        tools = [{"name": f"tool_{number}_{index}", "description": "Look a record up."} for index in range(10)]
+        rows.append({"function": tools, "question": [[{"role": "user", "content": "Go."}]]})
+    write_jsonl(folder / "bfcl" / "BFCL_v4_multiple.json", rows)
     size = ["--steps", "1", "--prompts", "1", "--rollout", "transformers"] if args.rehearse else ["--steps", "5"]
     result = last_json("benchmarks/speed.py", "--workload", "tools", "--model", model, "--data", str(folder), *size)
     if isinstance(result, str):

@@ -15,7 +15,7 @@ import psutil
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import mix_chord as chord
-from benchmarks.record import measure_in_child, peak_memory_gb, provenance, report
+from benchmarks.lib.record import measure_in_child, peak_memory_gb, provenance, report
 from runtime.model.packing import pack_lazily
 from utils.episodes import Completion, Episode, gather_groups
 from utils.lifetime import run_program
@@ -32,7 +32,7 @@ def finished_episodes(count: int) -> list[Episode]:
         for _ in range(GROUP):
             reply = rng.integers(VOCABULARY, size=REPLY_TOKENS).tolist()
             episode = Episode(group, prompt, [], reward=rng.random())
-            episode.add_turn(Completion(reply, (-rng.random(REPLY_TOKENS)).tolist(), finished=True), "", version=0)
+            episode.add_turn(Completion(reply, (-rng.random(REPLY_TOKENS)).tolist(), finished=True), "")
             episodes.append(episode)
     return episodes
 

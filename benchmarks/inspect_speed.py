@@ -5,7 +5,6 @@
 The last row is the largest size again, read by the first release. The smallest shows the time of starting up.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.record import ROOT, provenance, release_tree, report
+from benchmarks.lib.record import ROOT, provenance, release_tree, report, write_jsonl
 from utils.errors import require
 from utils.lifetime import run_program
 from utils.run import Stopwatch
@@ -24,10 +23,10 @@ from utils.run import Stopwatch
 
 def measure(tree: Path, count: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        with Path(folder, "chats.jsonl").open("w") as file:
-            for n in range(count):
-                print(json.dumps({"prompt": f"What follows {n}?", "completion": f"It is {n + 1}."}), file=file)
-        command = [sys.executable, str(tree / "sft_fsdp.py"), "--dataset", file.name, "--inspect"]
+        data = Path(folder, "chats.jsonl")
+        write_jsonl(data, ({"prompt": f"What follows {n}?", "completion": f"It is {n + 1}."} for n in range(count)))
+        command = [sys.executable, str(tree / "sft_fsdp.py"), "--dataset", str(data), "--inspect"]
+        command += ["--max-model-len", "1024", "--eval-size", "60"]
         log, clock = Path(folder, "log"), Stopwatch()
         with log.open("w") as output:
             run = subprocess.Popen(

@@ -1,6 +1,6 @@
 """Run a recipe as a user would and store its learning curve.
 
-    python benchmarks/learning.py --save NAME grpo_multistep.py --rollout transformers
+    python benchmarks/learning.py --save NAME grpo_multistep.py --config configs/grpo_multistep/demo.yaml
 
 A command that has finished is not run again: delete `runs/NAME` to repeat it.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.record import ROOT, launch, provenance, report
+from benchmarks.lib.record import ROOT, launch, provenance, report
 from cleanrft.runs import read_metrics
 from utils.lifetime import run_program
 from utils.run import Stopwatch

@@ -1,4 +1,4 @@
-"""The memory of LoRA with a KL term in bf16, on the 360M model, beside the estimate of `utils/hardware.py`.
+"""The memory of LoRA with a KL term in bf16, on the 360M model, beside the estimate of `runtime/model/hardware.py`.
 
     python benchmarks/lora_memory.py --save
 
@@ -14,8 +14,8 @@ from unittest import mock
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import grpo_multistep as grpo
-from benchmarks.record import measure_in_child, peak_memory_gb, provenance, report
-from runtime.model import hardware
+from benchmarks.lib.record import measure_in_child, peak_memory_gb, provenance, report
+from runtime.model import hardware, models
 from utils import job
 from utils.episodes import make_row
 from utils.lifetime import run_program
@@ -26,12 +26,13 @@ CASES = {"fp32 and a second copy": "--two-copies", "bf16, shared with the refere
 
 def measure(two_copies: bool) -> dict[str, float]:
     args = grpo.Args(model=MODEL, rollout="transformers", dtype="bfloat16", lora_rank=16, kl_coef=0.01)
+    args.temperature = 1.25  # at 1, a copy of the logits would be spared
     grpo.resolve_args(args)
     job.join_ranks(timeout=600)
     at_start = peak_memory_gb()
     reference: Any
     if two_copies:
-        with mock.patch.object(grpo, "cast_weights", lambda module, frozen_dtype: module.float()):
+        with mock.patch.object(models, "cast_weights", lambda module, frozen_dtype: module.float()):
             policy, reference = grpo.load_policy(args), grpo.load_policy(args, trainable=False)
     else:
         policy = grpo.load_policy(args)
@@ -41,7 +42,7 @@ def measure(two_copies: bool) -> dict[str, float]:
     frozen = {
         parameter for model in (policy, reference) for parameter in model.parameters() if not parameter.requires_grad
     }
-    estimate = hardware.footprint(args, policy.model.config, ranks=1).training
+    estimate = hardware.footprint(args, policy.model.config, shards=1, reference=True).training
     return {
         "frozen weights, GB": sum(parameter.numel() * parameter.element_size() for parameter in frozen) / 1e9,
         "peak over the start, GB": peak_memory_gb() - at_start,

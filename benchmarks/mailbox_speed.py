@@ -19,7 +19,7 @@ import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.record import peak_memory_gb, provenance, report
+from benchmarks.lib.record import peak_memory_gb, provenance, report
 from tasks.mail.mailbox import open_mailbox
 from utils.errors import require
 from utils.lifetime import run_program

@@ -14,17 +14,15 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-import torch
 import transformers
 import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import grpo_multistep as grpo
-from benchmarks.record import measure_in_child, peak_memory_gb, provenance, report
+from benchmarks.lib.record import held_memory_gb, measure_in_child, peak_memory_gb, provenance, report
 from utils import job
-from utils.episodes import Row
+from utils.episodes import make_row
 from utils.lifetime import run_program
 
 VOCABULARY = {"small vocabulary": 256, "chain": 49152, "tree": 49152}
@@ -44,16 +42,18 @@ def measure(case: str, length: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         transformers.LlamaForCausalLM(config).save_pretrained(folder)
         args = grpo.Args(model=folder, rollout="transformers", microbatch_tokens=length + 3, logit_chunk_tokens=128)
+        args.max_model_len = length
+        args.temperature = 1.25  # at 1, a copy of each chunk's logits would be spared
         grpo.resolve_args(args)
         policy = grpo.load_policy(args)
     tokens = random.Random(0).choices(range(256), k=length)
     third = length // 3
     sequences = [tokens[: 2 * third], tokens[:third] + tokens[2 * third :]] if case == "tree" else [tokens]
-    names = ("sampler_logprob", "advantage", "weight")
-    rows = [Row(ids, list(range(1, len(ids))), {name: [-1.0] * (len(ids) - 1) for name in names}) for ids in sequences]
-    before = torch.cuda.memory_allocated() if job.DEVICE.type == "cuda" else psutil.Process().memory_info().rss
+    values = {"sampler_logprob": -1.0, "advantage": -1.0, "weight": -1.0}
+    rows = [make_row(ids, list(range(1, len(ids))), **values) for ids in sequences]
+    before = held_memory_gb()
     grpo.backward(args, policy, None, rows)
-    return peak_memory_gb() - before / 1e9
+    return peak_memory_gb() - before
 
 
 def main(args: Args) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import grpo_multistep as grpo
-from benchmarks.record import ROOT, provenance, report
+from benchmarks.lib.record import ROOT, provenance, report
 from runtime.chat.template import Chat
 from tasks import frozen_lake
 from utils.config import parse_args

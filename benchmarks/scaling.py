@@ -12,17 +12,14 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import psutil
-import torch
 import transformers
 import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import grpo_multistep as grpo
-from benchmarks.grpo_workloads import run_cleanrft
-from benchmarks.record import Workload, measure_in_child, peak_memory_gb, provenance, report
-from utils import job
+from benchmarks.lib.grpo_workloads import run_cleanrft
+from benchmarks.lib.record import Workload, held_memory_gb, measure_in_child, peak_memory_gb, provenance, report
+from utils.health import Alarms
 from utils.lifetime import run_program
 
 LONG_RUN = 200
@@ -40,18 +37,16 @@ def long_run(args: Workload, folder: Path) -> dict[str, float]:
     config = transformers.AutoConfig.from_pretrained(args.model, **shape, num_key_value_heads=2, head_dim=32)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
     transformers.AutoTokenizer.from_pretrained(args.model).save_pretrained(folder / "model")
-    held: list[int] = []
+    held: list[float] = []
 
     def note_memory(*_: Any) -> None:
-        held.append(torch.cuda.memory_allocated() if job.DEVICE.type == "cuda" else psutil.Process().memory_info().rss)
+        held.append(held_memory_gb())
 
-    with mock.patch.object(grpo, "check_health", note_memory):
+    with mock.patch.object(Alarms, "stop_if_broken", note_memory):  # it is called once a step
         small = replace(args, model=str(folder / "model"), workload="turns", steps=LONG_RUN, prompts=1)
-        run_cleanrft(small, folder / "run")
+        run_cleanrft(small, folder)
     span = LONG_RUN // 4
-    return {
-        f"steps {n + 1} to {n + span}": statistics.median(held[n : n + span]) / 1e9 for n in range(0, LONG_RUN, span)
-    }
+    return {f"steps {n + 1} to {n + span}": statistics.median(held[n : n + span]) for n in range(0, LONG_RUN, span)}
 
 
 def main(args: Workload) -> None:

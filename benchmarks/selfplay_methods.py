@@ -25,9 +25,9 @@ import tyro
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import selfplay_graph as selfplay
-from benchmarks import testbed
-from benchmarks.experiment import Experiment, Options, mean_of, values
-from benchmarks.record import ROOT
+from benchmarks.lib import testbed
+from benchmarks.lib.experiment import Experiment, Options, mean_of, values
+from benchmarks.lib.record import ROOT
 from cleanrft.runs import Curve
 from tasks.graph.planner import play_scripted
 from tasks.graph.world import Graph, generate_rich_graph

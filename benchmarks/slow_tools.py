@@ -14,9 +14,9 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import grpo_multistep as grpo
-from benchmarks.record import provenance, report
+from benchmarks.lib.record import provenance, report
 from runtime.chat.template import Chat
-from tasks.contract.task_file import FileTask
+from tasks.contract import Task, load_task_file
 from utils.errors import require
 from utils.lifetime import run_program
 from utils.run import Stopwatch
@@ -43,12 +43,14 @@ class Environment:
 def main() -> None:
     result = provenance()
     args = grpo.Args(task=__file__, rollout="transformers", group_size=8, max_turns=2, max_response_tokens=64)
+    args.max_model_len = 1024
     grpo.resolve_args(args)
     chat = Chat(args.model)
+    file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
     reply = '<tool_call>{"name": "wait", "arguments": {}}</tool_call>'
     engine: Any = types.SimpleNamespace(version=0, generate=lambda requests: [chat.scripted(reply) for _ in requests])
     for name, seconds in (("warm-up", 0), ("instant tool", 0), ("tool of 1 s", 1)):
-        tasks: dict[int, Any] = {group: FileTask({"seconds": seconds}, group) for group in range(4)}
+        tasks = {group: Task(file, {"seconds": seconds}) for group in range(4)}
         clock = Stopwatch()
         episodes = grpo.rollout(args, chat, engine, tasks)
         result[name] = {"rollout seconds": clock.elapsed()}

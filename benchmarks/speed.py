@@ -17,8 +17,8 @@ import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import grpo_workloads, sft_workload
-from benchmarks.record import Workload, matmul_rate, measure_in_child, peak_memory_gb, provenance, report
+from benchmarks.lib import grpo_workloads, sft_workload
+from benchmarks.lib.record import Workload, matmul_rate, measure_in_child, peak_memory_gb, provenance, report
 from utils.lifetime import run_program
 
 

@@ -19,8 +19,8 @@ import tyro
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import grpo_multistep as grpo
-from benchmarks.grpo_workloads import run_cleanrft
-from benchmarks.record import Workload, provenance, report
+from benchmarks.lib.grpo_workloads import run_cleanrft
+from benchmarks.lib.record import Workload, provenance, report
 from utils import job
 from utils.lifetime import run_program
 from utils.run import Stopwatch

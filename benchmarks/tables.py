@@ -95,9 +95,9 @@ def bfcl(result: Result) -> Rows:
 
 def rules(source: str) -> Rows:
     """Not a result: what `cleanrft convert` does with each setting of a source."""
-    from cleanrft import convert, translation
+    from cleanrft.convert import SOURCES, translation
 
-    return translation.as_markdown(convert.SOURCES[source].RULES)
+    return translation.as_markdown(SOURCES[source].RULES)
 
 
 KINDS = {kind.__name__: kind for kind in (learning, cost, arms, checks, speed, cases, bfcl)}

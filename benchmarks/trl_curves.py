@@ -17,12 +17,12 @@ import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import reversal, testbed
-from benchmarks.experiment import Experiment, Options, last_of, mean_of
+from benchmarks.lib import reversal, testbed
+from benchmarks.lib.experiment import Experiment, Options, last_of, mean_of
 from utils.lifetime import run_program
 
 NAME = "trl_curves"
-SAMPLING = f"--rollout transformers --max-turns 1 --max-response-tokens {reversal.MAX_RESPONSE_TOKENS} --temperature 1"
+SAMPLING = f"--rollout transformers {reversal.LIMITS} --temperature 1"
 TRAINING = "--total-steps 150 --tasks-per-step 8 --group-size 8 --learning-rate 1e-4 --adam-betas 0.9 0.999"
 
 
@@ -37,7 +37,7 @@ def main(options: Options) -> None:
     flags = f"{SAMPLING} {TRAINING} --weight-decay 0 --task {shlex.quote(reversal.__file__)} --dataset {training}"
     flags += f" --model {testbed.final(f'{NAME}/start')} --eval-dataset {scored} --eval-size 0 --eval-interval 25"
     arms = experiment.run({"cleanrft": flags})
-    arms |= experiment.run({"TRL": flags}, script="benchmarks.trl_recipe")
+    arms |= experiment.run({"TRL": flags}, script="benchmarks.lib.trl_recipe")
 
     area = experiment.measure("area", arms, mean_of("eval/accuracy"))
     end = experiment.measure("final score", arms, last_of("eval/accuracy"))

@@ -1,6 +1,5 @@
 """TRL's `GRPOTrainer` in the shape of a recipe: it takes our flags, and trains on the reversal task."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ import datasets
 import trl
 
 import grpo_multistep as grpo
-from benchmarks import reversal
+from benchmarks.lib import reversal
+from benchmarks.lib.record import write_jsonl
 from cleanrft.runs import read_metrics
 
 Args = grpo.Args
@@ -65,4 +65,4 @@ def main(args: Args) -> None:
         steps.append({"step": step, "reward/mean": logged["reward"]})
         if step % args.eval_interval == 0:
             steps[-1]["eval/accuracy"] = held_out_score(args, str(folder / f"checkpoint-{step}"), step)
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in steps))
+    write_jsonl(folder / "metrics.jsonl", steps)

@@ -3,15 +3,15 @@
 import random
 from collections.abc import Sequence
 
-import bots_selector as bots
-from benchmarks import testbed
+from benchmarks.lib import testbed
+from tasks import maths
 
 Rows = list[dict[str, str]]
 LEARNABLE = range(8, 13)
 HOPELESS = range(16, 19)
 MOSTLY_SHORT = [length for length in range(3, 15) for _ in range(round(100 * 0.65 ** (length - 3)))]
 PRETRAINING_STEPS = {"weak": 80, "start": 110, "strong": 400}
-MAX_RESPONSE_TOKENS = 24
+LIMITS = "--max-turns 1 --max-response-tokens 24 --max-model-len 1024"
 
 
 def numbers(purpose: str, count: int, lengths: Sequence[int], taken: Rows) -> Rows:
@@ -40,7 +40,7 @@ def task_sets() -> dict[str, Rows]:
 
 
 def prompt(row: dict[str, str]) -> list[dict[str, str]]:
-    return [{"role": "user", "content": f"{row['problem']}\n{bots.INSTRUCTION}"}]
+    return [{"role": "user", "content": f"{row['problem']}\n{maths.INSTRUCTION}"}]
 
 
 def solution(row: dict[str, str]) -> str:

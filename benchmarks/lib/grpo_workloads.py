@@ -17,14 +17,18 @@ from typing import Any
 from unittest import mock
 
 import grpo_multistep as grpo
-from benchmarks.record import Workload, forward_flops, time_trl, trl_settings
+from benchmarks.lib import random_reward
+from benchmarks.lib.record import Workload, forward_flops, read_rows, time_trl, trl_settings, write_jsonl
 from cleanrft.runs import read_metrics
 from runtime.chat.template import Chat
+from runtime.model import export
+from tasks import calculator
+from tasks.contract import Task, TaskFile, load_task_file
 from utils import job
 from utils.chat import Message
-from utils.data import read_rows
-from utils.episodes import Completion, Request, shuffled_index
+from utils.episodes import Completion, Request
 from utils.job import tidy_heap
+from utils.seeds import shuffled_index
 
 GROUP = 8
 NEW_TOKENS = {"short": 64, "tools": 32, "turns": 28}
@@ -35,57 +39,50 @@ Prompt = list[Message]
 def load_prompts(args: Workload) -> list[Prompt]:
     count = args.prompts * args.steps
     if args.workload == "turns":
-        return [grpo.Environment(task).prompt() for task in grpo.generate_tasks(count)]
+        return [calculator.Environment(row).prompt() for row in calculator.generate_rows(count)]
     if args.workload == "short":
-        rows = read_rows(str(args.data / "gsm8k_train.jsonl"), [])
-        return [[{"role": "user", "content": row["question"]}] for _, row in rows][:count]
-    rows = read_rows(str(args.data / "bfcl" / "BFCL_v4_multiple.json"), [])
+        rows = read_rows(args.data / "gsm8k_train.jsonl")[:count]
+        return [[{"role": "user", "content": row["question"]}] for row in rows]
+    rows = read_rows(args.data / "bfcl" / "BFCL_v4_multiple.json")[:count]
     system = "You can call these functions:\n"
-    return [
-        [{"role": "system", "content": system + json.dumps(row["function"])}, *row["question"][0]] for _, row in rows
-    ][:count]
-
-
-def environment(args: Workload, flat: list[Prompt]) -> type:
-    """The recipe's calculator, or a single turn. The `flat` prompts always earn 0."""
-
-    class RandomReward(grpo.Environment):
-        def __init__(self, messages: Prompt) -> None:
-            super().__init__(grpo.generate_tasks(1)[0])
-            self.messages = messages
-
-        def prompt(self) -> Prompt:
-            return list(self.messages)
-
-        def step(self, reply: str) -> str | None:
-            return super().step(reply) if args.workload == "turns" else None
-
-        def reward(self) -> float:
-            return 0.0 if self.messages in flat else random.random()
-
-    return RandomReward
+    return [[{"role": "system", "content": system + json.dumps(row["function"])}, *row["question"][0]] for row in rows]
 
 
 def recipe_args(args: Workload, folder: Path) -> grpo.Args:
-    recipe = grpo.Args(model=args.model, rollout=args.rollout, output_dir=str(folder), total_steps=args.steps)
-    recipe.tasks_per_step, recipe.group_size = args.prompts, GROUP
-    recipe.temperature, recipe.max_response_tokens, recipe.max_model_len = 1.0, NEW_TOKENS[args.workload], 2048
-    recipe.eval_interval, recipe.save_interval, recipe.learning_rate = 0, 0, 1e-6
-    recipe.microbatch_tokens = args.microbatch_tokens or (
-        16384 if job.DEVICE.type == "cuda" else PASS_TOKENS[args.workload]
+    recipe = grpo.Args(
+        model=args.model,
+        task=random_reward.__file__,
+        output_dir=str(folder),
+        total_steps=args.steps,
+        tasks_per_step=args.prompts,
+        group_size=GROUP,
+        temperature=1.0,
+        max_turns=4,
+        max_response_tokens=NEW_TOKENS[args.workload],
+        max_model_len=2048,
+        learning_rate=1e-6,
+        adam_betas=(0.5, 0.999),
+        microbatch_tokens=args.microbatch_tokens or (16384 if job.ON_GPU else PASS_TOKENS[args.workload]),
+        dtype="bfloat16" if args.bfloat16 else "auto",
+        rollout=args.rollout,
+        rollout_timeout=None,  # so the episodes take turns in one thread, and draw their rewards in one order
+        engine_cpu_cache_gb=0.25,
+        eval_interval=0,
+        save_interval=0,
     )
-    recipe.engine_cpu_cache_gb = 0.25
-    recipe.dtype = "bfloat16" if args.bfloat16 else "auto"
     grpo.resolve_args(recipe)
     return recipe
 
 
 def run_cleanrft(args: Workload, folder: Path) -> dict[str, Any]:
-    recipe, prompts = recipe_args(args, folder), load_prompts(args)
-    own = {"Environment": environment(args, prompts[: int(args.flat_share * len(prompts))]), "export": mock.DEFAULT}
-    with mock.patch.multiple(grpo, **own, load_tasks=lambda *_: (prompts, [])):
+    recipe, prompts = recipe_args(args, folder / "run"), load_prompts(args)
+    flat_prompts = prompts[: int(args.flat_share * len(prompts))]
+    rows = [random_reward.make_row(prompt, args.workload == "turns", prompt in flat_prompts) for prompt in prompts]
+    write_jsonl(folder / "prompts.jsonl", rows)
+    recipe.dataset = recipe.eval_dataset = str(folder / "prompts.jsonl")  # as both sets, so that none is held out
+    with mock.patch.object(export, "write_model"):
         grpo.main(recipe)
-    steps = read_metrics(folder)[1:]
+    steps = read_metrics(folder / "run")[1:]
     names = [name for name in steps[0] if name.startswith(("time/", "tokens/", "groups/flat", "episodes/turns"))]
     means = {name: statistics.fmean(step[name] for step in steps) for name in names}
     # The sampler's forward pass, the trainer's, and a backward pass of twice that.
@@ -93,24 +90,24 @@ def run_cleanrft(args: Workload, folder: Path) -> dict[str, Any]:
     return {"step_seconds": [step["time/step"] for step in steps], "rollout": recipe.rollout} | means
 
 
-def play_in_trl(args: Workload, recipe: grpo.Args, chat: Chat, prompts: list[Prompt], trainer: Any) -> dict[str, Any]:
+def play_in_trl(recipe: grpo.Args, file: TaskFile, prompts: list[Prompt], trainer: Any) -> dict[str, Any]:
     """TRL's `rollout_func`: the recipe's loop over turns, on TRL's own sampler."""
 
     def generate(requests: list[Request]) -> list[Completion]:
         replies, *_ = trainer._generate_single_turn([request.prompt for request in requests], None, {}, 1)
-        return [Completion(reply, [0.0] * len(reply), reply[-1] in chat.stop_ids) for reply in replies]
+        return [Completion(reply, [0.0] * len(reply), reply[-1] in file.chat.stop_ids) for reply in replies]
 
     engine: Any = SimpleNamespace(generate=generate, version=0)
-    tasks: dict[int, Any] = dict(enumerate(prompts[::GROUP]))
-    with mock.patch.object(grpo, "Environment", environment(args, [])):
-        episodes = grpo.rollout(recipe, chat, engine, tasks)
-    spans = [(e, range(e.sampled_positions[0], e.sampled_positions[-1] + 1)) for e in episodes]
+    tasks = [Task(file, random_reward.make_row(prompt, has_calculator=True)) for prompt in prompts[::GROUP]]
+    episodes = grpo.rollout(recipe, file.chat, engine, dict(enumerate(tasks)))
+    rows = [row for episode in episodes for row in episode.rows()]
+    spans = [(row, range(row.trained[0], row.trained[-1] + 1)) for row in rows]
     return {
-        "prompt_ids": [e.tokens[: span.start] for e, span in spans],
-        "completion_ids": [e.tokens[span.start : span.stop] for e, span in spans],
-        "env_mask": [[int(position in e.sampled_positions) for position in span] for e, span in spans],
+        "prompt_ids": [row.tokens[: span.start] for row, span in spans],
+        "completion_ids": [row.tokens[span.start : span.stop] for row, span in spans],
+        "env_mask": [[int(position in row.trained) for position in span] for row, span in spans],
         "logprobs": None,
-        "sampled": [len(e.logprobs) for e in episodes],
+        "sampled": [len(row.trained) for row in rows],
     }
 
 
@@ -142,7 +139,7 @@ def run_trl(args: Workload, folder: Path, tuned: bool = False) -> dict[str, Any]
 
     lengths: list[int] = []
 
-    def random_reward(completion_ids: list[list[int]], sampled: list[int] | None = None, **_: Any) -> list[float]:
+    def reward(completion_ids: list[list[int]], sampled: list[int] | None = None, **_: Any) -> list[float]:
         lengths.extend(sampled or map(len, completion_ids))
         return [random.random() for _ in completion_ids]
 
@@ -161,12 +158,15 @@ def run_trl(args: Workload, folder: Path, tuned: bool = False) -> dict[str, Any]
         vllm_max_model_length=recipe.max_model_len,
         vllm_importance_sampling_correction=False,  # it costs another forward pass
     )
-    play = functools.partial(play_in_trl, args, recipe, Chat(args.model)) if args.workload == "turns" else None
+    play = None
+    if args.workload == "turns":
+        file = load_task_file(recipe, Chat(args.model), recipe.max_model_len, recipe.max_response_tokens)
+        play = functools.partial(play_in_trl, recipe, file)
     with contextlib.ExitStack() as patches:
         if config.use_vllm and on_cpu:
             vllm_for_trl_on_cpu(recipe, patches)
         data = datasets.Dataset.from_list(in_our_order)
-        seconds = time_trl(trl.GRPOTrainer(args.model, random_reward, config, train_dataset=data, rollout_func=play))
+        seconds = time_trl(trl.GRPOTrainer(args.model, reward, config, train_dataset=data, rollout_func=play))
     return {"step_seconds": seconds, "tokens/sampled": sum(lengths) / args.steps, "vllm": config.use_vllm}
 
 

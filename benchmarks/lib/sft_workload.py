@@ -11,10 +11,11 @@ from typing import Any
 from unittest import mock
 
 import sft_fsdp as sft
-from benchmarks.record import Workload, forward_flops, time_trl, trl_settings
+from benchmarks.lib.record import Workload, forward_flops, time_trl, trl_settings
 from cleanrft.runs import read_metrics
 from runtime.chat.template import Chat
-from utils.episodes import shuffled_index
+from runtime.model import export
+from utils.seeds import shuffled_index
 
 BATCH = 8
 
@@ -30,7 +31,7 @@ def recipe(args: Workload, folder: Path) -> sft.Args:
 
 
 def run_cleanrft(args: Workload, folder: Path) -> dict[str, Any]:
-    with mock.patch.object(sft, "export"):
+    with mock.patch.object(export, "write_model"):
         sft.main(recipe(args, folder))
     steps = read_metrics(folder)[1:]
     trained, computed = (sum(step[name] for step in steps) for name in ("tokens/trained", "tokens/forward"))

@@ -11,12 +11,13 @@ import sys
 import tarfile
 import tempfile
 import timeit
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
 import torch
 
 from benchmarks.tables import RESULTS, ROOT, rebuild
@@ -24,6 +25,7 @@ from utils import job
 from utils.errors import require
 from utils.logger import hardware
 from utils.run import Stopwatch
+from utils.sources import Source
 
 DATA = ROOT.parent / "shared" / "data"
 
@@ -43,6 +45,16 @@ class Workload:
     data: Path = DATA  # the folder with the data files that docs/benchmarks.md lists
     save: bool = False  # store the result in benchmarks/results
     only: str | None = None  # measure one trainer, in this process
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    return [row for _, row in Source(str(path)).rows()]
+
+
+def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 def trl_settings(args: Workload, folder: Path) -> dict[str, Any]:
@@ -93,6 +105,12 @@ def forward_flops(model: str, tokens: float, scored_tokens: float) -> float:
         network = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(model))
     blocks = sum(layer.weight.numel() for layer in network.base_model.modules() if isinstance(layer, torch.nn.Linear))
     return 2 * (blocks * tokens + network.get_output_embeddings().weight.numel() * scored_tokens)
+
+
+def held_memory_gb() -> float:
+    """What this process holds now: allocated memory on a GPU, resident memory on a CPU."""
+    held = torch.cuda.memory_allocated() if job.ON_GPU else psutil.Process().memory_info().rss
+    return held / 1e9
 
 
 def peak_memory_gb() -> float:

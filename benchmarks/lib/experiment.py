@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from benchmarks import testbed
-from benchmarks.record import RESULTS, provenance, report
+from benchmarks.lib import testbed
+from benchmarks.lib.record import RESULTS, provenance, report
 from cleanrft import curves
 from cleanrft.runs import Curve
 from utils.errors import require

@@ -24,12 +24,11 @@ import tokenizers
 import torch
 import transformers
 
-from benchmarks.record import ROOT
+from benchmarks.lib.record import ROOT, write_jsonl
 from cleanrft.runs import Curve, read_metrics
-from utils import job as cpu
+from utils import job
 from utils.chat import Message
 from utils.config import parse_args
-from utils.job import cpu_cores
 
 RUNS = ROOT / "runs" / "benchmarks"
 FINISHED = "finished.json"
@@ -38,12 +37,13 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 3, "num_attention_heads": 4}
+# No task here can hang, and without a time limit an episode needs no thread.
+SAMPLER = "--rollout transformers --rollout-timeout None"
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> str:
     """Returns the path, quoted for a command line."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_jsonl(path, rows)
     return shlex.quote(str(path))
 
 
@@ -80,7 +80,8 @@ def pretraining(name: str, conversations: list[list[Message]], **tokenizer: Any)
     """Flags for sft_fsdp.py that train a new model on these conversations."""
     model = blank_model(name, (message["content"] for messages in conversations for message in messages), **tokenizer)
     data = write_rows(RUNS / name / "pretraining.jsonl", ({"messages": messages} for messages in conversations))
-    return f"{model} --dataset {data} --batch-size 32 --learning-rate 2e-3 --warmup-steps 20"
+    training = "--batch-size 32 --learning-rate 2e-3 --warmup-steps 20"
+    return f"{model} --dataset {data} {training} --max-model-len 1024 --eval-size 60"
 
 
 @torch.no_grad()
@@ -120,7 +121,7 @@ def _run(script: str, name: str, flags: str) -> Curve:
         with (
             (folder / "console.log").open("w") as log,
             contextlib.redirect_stdout(log),
-            mock.patch.object(cpu, "cpu_cores", lambda: 1),
+            mock.patch.object(job, "cpu_cores", lambda: 1),
         ):
             arguments = [*shlex.split(flags), "--save-interval", "0", "--output-dir", str(folder)]
             recipe.main(parse_args(recipe.Args, arguments))
@@ -132,7 +133,7 @@ def _run(script: str, name: str, flags: str) -> Curve:
 def run_all(script: str, runs: dict[str, str]) -> dict[str, Curve]:
     """Run a recipe with each set of flags, in the folder that its key names, and return the metrics."""
     os.environ["OMP_NUM_THREADS"] = "1"
-    with ProcessPoolExecutor(cpu_cores(), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(job.cpu_cores(), multiprocessing.get_context("spawn")) as pool:
         return dict(zip(runs, pool.map(_run, [script] * len(runs), runs, runs.values()), strict=True))
 
 

@@ -91,10 +91,11 @@ def same_calls(given: list[Call], expected: list[Call]) -> bool:
 
 def solution_key(messages: list[Message]) -> str:
     """Of a demonstration: what the user asks and what answers it, however the tools are listed."""
-    requests = [message["content"].strip() for message in messages if message["role"] == "user"]
+    requests = [message["content"] for message in messages if message["role"] == "user"]
+    words = " ".join(requests).split()  # a prompt has joined the messages that follow each other
     reply = messages[-1]["content"]
     calls = parse_reply(reply, think=False)
-    return repr((requests, reply if calls is None else sorted(json.dumps(call, sort_keys=True) for call in calls)))
+    return repr((words, reply if calls is None else sorted(json.dumps(call, sort_keys=True) for call in calls)))
 
 
 def generate_rows(count: int = 1500) -> list[dict[str, Any]]:

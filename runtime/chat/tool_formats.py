@@ -16,6 +16,7 @@ from utils.errors import RunError, require
 
 Schema = dict[str, Any]
 CALL_BLOCK = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
+LENIENT_CALL_BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
 MAX_TOKEN_CHARS = 256  # more than any token has; it bounds how much of a huge result is tokenised
 TEXT_INSTRUCTION = '\nTo call a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 VLLM_PARSERS = ("llama3_json", "qwen3_xml", "glm45", "olmo3", "pythonic", "mistral")  # tried in this order
@@ -95,16 +96,16 @@ def call_blocks(reply: str) -> list[str]:
 
 
 def parse_hermes(reply: str, schemas: list[Schema]) -> Reply:
-    """The last call may lack its closing tag."""
+    """A call that lacks its closing tag ends where the next begins."""
     calls = []
-    for block, _ in CALL_BLOCK.findall(reply):
+    for block in LENIENT_CALL_BLOCK.findall(reply):
         try:
             call = json.loads(block)
         except (ValueError, RecursionError):
             call = None
         is_call = isinstance(call, dict) and isinstance(call.get("name"), str)
         calls.append(Call(call["name"], call.get("arguments", {})) if is_call else UNREADABLE)
-    return Reply(CALL_BLOCK.sub("", reply).strip(), calls)
+    return Reply(LENIENT_CALL_BLOCK.sub("", reply).strip(), calls)
 
 
 def _transformers_parser(chat: Chat) -> Parser:

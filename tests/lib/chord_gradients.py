@@ -3,12 +3,11 @@
 import sys
 
 import gradients
-import support
 import torch
 import transformers
 
 import mix_chord as chord
-from runtime.model import ulysses
+from runtime.model import models, ulysses
 from utils import job
 from utils.episodes import Row
 from utils.job import say
@@ -27,8 +26,8 @@ def make_batch():
     for episode in (episode for group in groups for episode in group):
         episode.turns = episode.turns[:1]
     # The first expert row is also an episode, so one node predicts an expert's token and a sampled one.
-    twin = groups[0][0]
-    return groups, [Row(twin.tokens, twin.sampled_positions, {}), Row([5, 6, 7, 8, 9, 10, 11], [4, 5, 6], {})]
+    (twin,) = groups[0][0].rows()
+    return groups, [Row(twin.tokens, twin.trained, {}), Row([5, 6, 7, 8, 9, 10, 11], [4, 5, 6], {})]
 
 
 def flat_gradient(policy):
@@ -36,10 +35,11 @@ def flat_gradient(policy):
 
 
 def recipe_gradient(model, groups, experts, mu, **flags):
-    args = chord.Args(model=model, rollout="transformers", temperature=0.7, **flags)
+    args = chord.Args(model=model, rollout="transformers", max_model_len=1024, temperature=0.7, **flags)
     chord.resolve_args(args)
-    policy, reference = chord.load_policy(args), chord.load_policy(args, trainable=False) if args.kl_coef else None
-    ulysses.enable([policy, reference], args.sequence_parallel_size, args.max_model_len)
+    policy = chord.load_policy(args)
+    reference = chord.load_reference(args, policy) if args.kl_coef else None
+    ulysses.enable([policy, reference] if reference else [policy], args.sequence_parallel_size, args.max_model_len)
     gradients.perturb(policy)
     metrics = chord.backward(args, policy, reference, chord.build_rows(args, groups, experts, mu))
     return args, policy, metrics
@@ -50,7 +50,7 @@ def compare(model, mu=0.3, expert_count=2, **flags):
     experts = experts[:expert_count]
     args, policy, metrics = recipe_gradient(model, groups, experts, mu, **flags)
     naive, initial = (transformers.AutoModelForCausalLM.from_pretrained(model) for _ in range(2))
-    naive.load_state_dict(dict(chord.full_weights(policy)), strict=False)
+    naive.load_state_dict(dict(models.full_weights(policy)), strict=False)
     with_terms = gradients.naive_loss(args, naive, initial, groups)
     args.kl_coef = args.entropy_coef = 0
     policy_loss = gradients.naive_loss(args, naive, initial, groups)
@@ -75,7 +75,6 @@ def compare_all():
             compare(model, sequence_parallel_size=size, **flags)
     compare(model, expert_count=1)  # so some rank has no expert row
     say("all gradients agree")
-    chord.reward = support.noisy_reward
     chord.main(chord.parse_args(chord.Args))
 
 

@@ -3,7 +3,6 @@
 With FAULT=kill_judge, the judge's engine is killed before the second batch is judged.
 """
 
-import json
 import os
 import runpy
 import signal
@@ -11,24 +10,27 @@ import sys
 import zlib
 
 import email_agent as agent
+from tasks.mail.tools import as_call
+from utils.lifetime import run_program
 
 
 class Environment(agent.Environment):
     def step(self, reply):
         calls = [
             ("search", {"keywords": ["budget"]}),
-            ("read", {"message_id": self.task.gold}),
-            ("answer", {"answer": self.task.answer, "sources": []}),
+            ("read", {"message_id": self.problem.gold}),
+            ("answer", {"answer": self.problem.answer, "sources": []}),
             ("answer", {"answer": "no", "sources": []}),
         ]
         name, arguments = calls[zlib.crc32(reply.encode()) % 4]
-        return super().step(f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>")
+        return super().step(as_call(name, **arguments))
 
 
-def kill_judge_first(args, chat, engine, mailbox, judge, tasks, greedy=False, rollout=agent.rollout):
+def kill_judge_first(args, chat, engine, tasks, greedy=False, rollout=agent.rollout):
     if not greedy and min(tasks) > 0:
+        judge = tasks[min(tasks)].environment().judge
         os.killpg(judge.engine.process.pid, signal.SIGKILL)
-    return rollout(args, chat, engine, mailbox, judge, tasks, greedy)
+    return rollout(args, chat, engine, tasks, greedy)
 
 
 if __name__ == "__main__":
@@ -37,4 +39,4 @@ if __name__ == "__main__":
         sys.exit(runpy.run_path("examples/openai_agent.py", run_name="__main__") and 0)
     if os.environ["FAULT"] == "kill_judge":
         agent.rollout = kill_judge_first
-    agent.run_program(lambda: agent.main(agent.parse_args(agent.Args)))
+    run_program(lambda: agent.main(agent.parse_args(agent.Args)))

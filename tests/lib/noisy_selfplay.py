@@ -3,12 +3,14 @@
 import zlib
 
 import selfplay_graph as sp
+from tasks.graph.planner import scripted_reply
+from utils.lifetime import run_program
 
 
 class Swarm(sp.Swarm):
     def run(self):
         for waiting in super().run():
-            scripted = [sp.scripted_reply(self, agent) for agent in waiting]
+            scripted = [scripted_reply(self, agent) for agent in waiting]
             yield waiting
             for agent, reply in zip(waiting, scripted, strict=True):
                 if agent.tokens:  # it was sampled
@@ -18,4 +20,4 @@ class Swarm(sp.Swarm):
 
 if __name__ == "__main__":
     sp.Swarm = Swarm
-    sp.run_program(lambda: sp.main(sp.parse_args(sp.Args)))
+    run_program(lambda: sp.main(sp.parse_args(sp.Args)))

@@ -7,7 +7,6 @@ import transformers
 
 import sft_fsdp as sft
 from runtime.chat.template import Chat
-from runtime.chat.token_cache import as_rows
 from utils import job
 from utils.job import say
 from utils.lifetime import run_program
@@ -23,7 +22,7 @@ VARIANTS = [
 def compare(model, tolerance=1e-5, **flags):
     args, chat = sft.Args(model=model, **flags), Chat(model)
     sft.resolve_args(args)
-    rows = as_rows(sft.load_data(args, chat)[0], range(7))
+    rows = sft.as_rows(sft.load_data(args, chat)[0], range(7))
     policy = sft.load_policy(args, chat)
     evaluated = sft.evaluate(args, policy, rows)
     metrics = sft.backward(args, policy, rows)

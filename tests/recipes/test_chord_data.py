@@ -9,16 +9,28 @@ from hypothesis import strategies as st
 
 import mix_chord as chord
 from tasks import toolace
-from utils.data import UnusableRow
+from tasks.contract import read_tasks
+from tasks.contract.loading import load_module
+from tasks.tool_calls import call_block, load_calls, read_case
+from utils.data import DataRow, UnusableRow
+from utils.episodes import Episode
 
 CALLS = [{"name": "Get Tide (v2)", "arguments": {"place": "Tromsø", "page-size": 2, "opts": {"exact": True}}}]
 TOOLS = [{"name": "Get Tide"}, {"name": "Get Tide (v2)"}]
+TASK_FILE = load_module("tool_calls")
+
+
+def reward(reply, calls, think):
+    TASK_FILE.configure(require_think=think)
+    env = TASK_FILE.Environment(DataRow({"conversations": [{"role": "user", "content": "?"}], "answer": calls}))
+    env.step(reply)
+    return env.reward()
 
 
 @pytest.mark.parametrize("case", support.vector_cases("toolcall_reward"))
 def test_reward(case):
-    answer = chord.load_calls(case["inputs"]["answer"])
-    assert [chord.reward(reply, answer, True) for reply in case["inputs"]["responses"]] == case["outputs"]["rewards"]
+    answer = load_calls(case["inputs"]["answer"])
+    assert [reward(reply, answer, True) for reply in case["inputs"]["responses"]] == case["outputs"]["rewards"]
 
 
 @pytest.mark.parametrize(
@@ -36,13 +48,13 @@ def test_reward(case):
     ids=lambda value: str(value)[:40],
 )
 def test_format(reply, with_think, without):
-    reply = reply.replace("CALL", chord.call_block(CALLS))
-    assert [chord.reward(reply, CALLS, think) for think in (True, False)] == [with_think, without]
+    reply = reply.replace("CALL", call_block(CALLS))
+    assert [reward(reply, CALLS, think) for think in (True, False)] == [with_think, without]
 
 
 def test_no_depth_of_nesting_raises():
     for depth in range(1, 1100):
-        assert chord.reward(chord.call_block(CALLS).replace("2,", "[" * depth + "]" * depth + ","), CALLS, False) == 0
+        assert reward(call_block(CALLS).replace("2,", "[" * depth + "]" * depth + ","), CALLS, False) == 0
 
 
 keys = st.sampled_from(["name", "arguments", "x"])
@@ -54,7 +66,7 @@ tags = st.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>"])
 @given(st.lists(tags | values.map(json.dumps) | st.text(max_size=5), max_size=8).map("".join), st.booleans())
 def test_no_text_makes_the_reward_raise(text, think):
     for reply in (text, f"<think></think><tool_call>{text}</tool_call>"):
-        assert chord.reward(reply, CALLS, think) == 0
+        assert reward(reply, CALLS, think) == 0
 
 
 @given(st.lists(st.dictionaries(st.sampled_from(["a", "page-size", "from", "ids[]"]), values), max_size=3), st.data())
@@ -78,7 +90,7 @@ def test_the_two_trinity_splits(chat, tmp_path, capsys):
         {"from": "observation", "value": "high"},
     ]
     task = {"raw_system": "Be brief.", "tools": json.dumps(TOOLS), "conversations": history}
-    reply = "<think>Again.</think>" + chord.call_block(CALLS)
+    reply = "<think>Again.</think>" + call_block(CALLS)
     turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
     tasks, experts = tmp_path / "rl.json", tmp_path / "sft.json"
     tasks.write_text(json.dumps([task | {"answer": json.dumps(json.dumps(CALLS))}, task | {"answer": "7"}]))
@@ -86,11 +98,12 @@ def test_the_two_trinity_splits(chat, tmp_path, capsys):
         json.dumps([{"messages": json.dumps([*turns, {"role": "assistant", "content": c}])} for c in (reply, "No.")])
     )
     args = chord.Args(dataset=str(tasks), eval_dataset=str(tasks), expert_dataset=str(experts), require_think=True)
-    (read,), (expert,), _ = chord.load_tasks(args, chat)
+    (usable,), (expert,), _ = chord.load_tasks(args, chat)
+    read = usable.environment().problem
     assert read.calls == CALLS and trained_text(chat, expert) == reply + "<|im_end|>"
     assert [message["role"] for message in read.prompt] == ["system", "user", "assistant", "tool"]
     assert read.prompt[0]["content"].startswith('Be brief.\n<tools>\n{"type": "function", "function": {"name": "Get')
-    assert read.prompt[2]["content"] == chord.call_block(CALLS)
+    assert read.prompt[2]["content"] == call_block(CALLS)
     output = capsys.readouterr().out
     assert "skipped 1: 'answer' is not" in output and "skipped 1: the last message is not in the format" in output
 
@@ -99,14 +112,19 @@ def test_the_two_trinity_splits(chat, tmp_path, capsys):
 @pytest.mark.parametrize("source", [None, "toolace.json"])
 def test_splits_are_disjoint_and_expert_rows_earn_full_reward(chat, source, think):
     args = chord.Args(dataset=source and str(support.real_data(source)), require_think=think, max_model_len=99_999)
+    args.task_args = () if source else ("count=200",)
     tasks, experts, held_out = chord.load_tasks(args, chat)
-    args.expert_share = args.expert_ratio = 0
-    answers = {tuple(chat.prompt(task.prompt)): task.calls for task in chord.load_tasks(args, chat)[0]}
-    sides = [{tuple(chat.prompt(task.prompt)) for task in side} for side in (tasks, held_out)]
+
+    def prompt_of(task):
+        with task.open(Episode(group=0)) as env:
+            return tuple(env.prompt()[1])
+
+    answers = {prompt_of(task): task.environment().problem.calls for task in read_tasks(args, tasks[0].file)}
+    sides = [set(map(prompt_of, side)) for side in (tasks, held_out)]
     sides.append({tuple(row.tokens[: row.trained[0]]) for row in experts})
     assert all(sides) and len(set.union(*sides)) == sum(map(len, sides))
     for row in experts:
-        assert chord.reward(trained_text(chat, row), answers[tuple(row.tokens[: row.trained[0]])], think) == 1
+        assert reward(trained_text(chat, row), answers[tuple(row.tokens[: row.trained[0]])], think) == 1
 
 
 def test_nine_in_ten_real_rows_with_a_call_are_usable():
@@ -116,7 +134,7 @@ def test_nine_in_ten_real_rows_with_a_call_are_usable():
     usable = 0
     for row in with_call:
         try:
-            usable += bool(chord.read_task(row, False).calls)
+            usable += bool(read_case(DataRow(row)).calls)
         except UnusableRow:
             continue
     print(f"{usable} of {len(with_call)}")

@@ -1,4 +1,7 @@
+import itertools
+import math
 import types
+from fractions import Fraction
 
 import chord_gradients
 import gradients
@@ -30,11 +33,23 @@ def test_a_hold_gives_sft_and_then_grpo():
     assert [chord.mu_schedule(args, step) for step in range(1, 5)] == [1, 1, 0, 0]
 
 
+def expert_rows(ratio, episodes):
+    return chord.expert_rows_per_step(chord.Args(expert_ratio=ratio, tasks_per_step=episodes, group_size=1))
+
+
 @pytest.mark.parametrize("case", cases("batch_split"))
 def test_batch_split(case):
-    inputs = zip(case["inputs"]["expert_data_ratio"], case["inputs"]["train_batch_size"], strict=True)
-    assert [chord.expert_count(*pair) for pair in inputs] == case["outputs"]["expert_rows"]
-    assert chord.expert_count(0.07, 100) == 7
+    """The reference splits a batch of a given size. Ours is the smallest that it would split into these episodes."""
+
+    def reference(ratio, rows):
+        return math.ceil(Fraction(str(ratio)) * rows)
+
+    ratios, sizes = case["inputs"]["expert_data_ratio"], case["inputs"]["train_batch_size"]
+    assert list(map(reference, ratios, sizes)) == case["outputs"]["expert_rows"]
+    for ratio, episodes in zip(ratios, case["outputs"]["rl_rows"], strict=True):
+        smallest = next(count for count in itertools.count() if reference(ratio, episodes + count) == count)
+        assert expert_rows(ratio, episodes) == smallest
+    assert expert_rows(0.07, episodes=93) == 7
 
 
 @pytest.mark.parametrize("case", cases("loss"))

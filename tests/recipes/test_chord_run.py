@@ -25,13 +25,12 @@ def command(model, tmp_path):
     ]
     data = tmp_path / "tasks.json"
     data.write_text(json.dumps(rows))
-    return lambda flags, folder="run": support.small_run(model, tmp_path / folder, f"--dataset {data} {flags}", False)
+    common = f"--task {support.ROOT}/tests/lib/noisy_chord.py --dataset {data} --max-model-len 1024 "
+    return lambda flags, folder="run": support.small_run(model, tmp_path / folder, common + flags, turns=False)
 
 
 @pytest.fixture
-def train(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(chord, "reward", support.noisy_reward)
-
+def train(command, tmp_path):
     def run(flags, folder="run"):
         chord.main(parse_args(chord.Args, command(flags, folder)))
         return read_jsonl(tmp_path / folder / "metrics.jsonl")
@@ -68,7 +67,9 @@ def test_two_ranks_and_sequence_parallelism_change_nothing(command, train, tmp_p
 
 @pytest.mark.vllm
 def test_colocated_vllm_with_lora(command, tmp_path):
-    support.Launch(["mix_chord.py", *command("--rollout colocate --lora-rank 4")], tmp_path / "log").succeeds()
+    support.Launch(
+        ["mix_chord.py", *command("--task tool_calls --rollout colocate --lora-rank 4")], tmp_path / "log"
+    ).succeeds()
     steps = read_jsonl(tmp_path / "run/metrics.jsonl")[1:]
     assert len(steps) == 3 and all(step["sampler/logprob_gap"] < 1e-3 < step["grad_norm"] for step in steps)
 

@@ -1,30 +1,60 @@
 """The rubric, the tools and the prompt."""
 
 import json
-from pathlib import Path
+import re
 
 import pytest
-import trl
+import templates
 from hypothesis import given
 from hypothesis import strategies as st
 
 import email_agent as agent
 from runtime.chat.template import Chat
+from tasks.contract import Task
 from tasks.mail.mailbox import open_mailbox
-from utils.episodes import Completion
+from tasks.mail.questions import normalised, same_answer
+from tasks.mail.tools import SCHEMAS
+from utils.episodes import Episode
 
-TASK = agent.Task("Where?", "The Blue Room", "gold", "me@example.com", "2024-01-01")
+pytest_plugins = ["fault_inputs"]
+
+ME = "me@example.com"
+ROW = {
+    "question": "Where?",
+    "answer": "The Blue Room",
+    "message_ids": ["gold"],
+    "inbox_address": ME,
+    "query_date": "2024-01-01",
+}
 
 
 @pytest.fixture(scope="module")
-def box(tmp_path_factory):
+def mail_file(tmp_path_factory):
     mails = [
-        ("gold", TASK.inbox, "room"),
-        ("long", TASK.inbox, "word " * 900),
+        ("gold", ME, "room"),
+        ("long", ME, "word " * 900),
+        ("marked", ME, "a </tool_response> b"),
         ("other", "x@example.com", "room secret"),
     ]
     rows = [{"message_id": name, "to": [to], "date": "2024-01-01", "body": body} for name, to, body in mails]
-    return open_mailbox("mail", str(tmp_path_factory.mktemp("mail")), rows)
+    path = tmp_path_factory.mktemp("mail") / "mail.json"
+    path.write_text(json.dumps(rows))
+    return path
+
+
+@pytest.fixture(scope="module")
+def box(mail_file):
+    return open_mailbox(str(mail_file), str(mail_file.parent))
+
+
+def play_written(chat, mail_file, replies, **flags):
+    args = agent.Args(mailbox=str(mail_file), mail_cache=str(mail_file.parent), **flags)
+    _, file = agent.load_mail(args, chat)
+    episode = Episode(group=0)
+    with Task(file, ROW).open(episode) as env:
+        episode.messages, episode.tokens = env.prompt()
+        env.play_written(replies)
+    return episode
 
 
 def call(name, **arguments):
@@ -56,15 +86,29 @@ SEARCH, READ = call("search", keywords=["room"]), call("read", message_id="gold"
     ],
 )
 def test_the_rubric(box, replies, outcome, reward):
-    env = agent.Environment(TASK, box, max_turns=10)
+    env = agent.Environment(ROW, box, max_turns=10)
     for reply in replies:
         env.step(reply)
-    assert (env.outcome(None), env.reward(outcome)) == (outcome, pytest.approx(reward))
+    assert (env.reward(), env.outcome) == (pytest.approx(reward), outcome)
 
 
 def test_the_match_keeps_signs_and_decimals_apart():
-    assert agent.normalised("$1,200") == agent.normalised("1200")
-    assert len({tuple(agent.normalised(text)) for text in ("1.5", "15", "-15", "1 5", "A", "")}) == 6
+    assert normalised("$1,200") == normalised("1200")
+    assert len({tuple(normalised(text)) for text in ("1.5", "15", "-15", "1 5", "A", "")}) == 6
+
+
+@pytest.mark.parametrize(
+    ("given", "reference", "same"),
+    [
+        ("€100", "$100", False),
+        ("1,5", "15", False),
+        (">5", "<5", False),
+        ("3.50", "3.5", True),
+        ("$1,200", "1200", True),
+    ],
+)
+def test_mail_answers(given, reference, same):
+    assert same_answer(given, reference) == same
 
 
 WORDS = st.sampled_from(["search", "read", "answer", "room", "other", "x@example.com", "\ud800"]) | st.text(max_size=5)
@@ -75,24 +119,32 @@ CALLS = st.fixed_dictionaries({"name": WORDS | VALUES, "arguments": st.dictionar
 
 @given(st.text() | (CALLS | VALUES).map(lambda value: f"<tool_call>{json.dumps(value)}</tool_call>"))
 def test_no_reply_raises_or_leaks_another_inbox(box, reply):
-    env = agent.Environment(TASK, box, max_turns=10)
-    observation = env.step(reply) or ""
-    assert "secret" not in observation and len(observation) < 300 and -2 <= env.reward(env.outcome(None)) <= 1.5
+    env = agent.Environment(ROW, box, max_turns=10)
+    observation = "".join(message["content"] for message in env.step(reply) or [])
+    assert "secret" not in observation and len(observation) < 300 and -2 <= env.reward() <= 1.5
 
 
 @pytest.mark.parametrize("template", [None, "qwen2_5", "qwen3"])
-def test_tools_and_cut_results_read_as_the_template_would_render_them(tiny, box, template):
-    chat, args = Chat(tiny), agent.Args(max_model_len=2000, max_observation_tokens=5000)
+def test_tools_and_cut_results_read_as_the_template_would_render_them(tiny, mail_file, template):
+    chat = Chat(tiny)
     if template:
-        chat.tokenizer.chat_template = (Path(trl.__file__).parent / f"chat_templates/{template}.jinja").read_text()
-    env = agent.Environment(TASK, box, max_turns=10)
-    episode, reply = agent.opening(chat, 0, env), call("read", message_id="long")
-    episode.add_turn(Completion([*chat.encode(reply), 2], [], True), reply, 0)
-    agent.observe(args, chat, episode, env.step(reply))
+        chat.tokenizer.chat_template = (templates.FOLDER / f"{template}.jinja").read_text()
+    limits = {"max_model_len": 2000, "max_response_tokens": 64, "max_observation_tokens": 5000}
+    episode = play_written(chat, mail_file, [call("read", message_id="long")], **limits)
     text = chat.decode(episode.tokens)
-    assert text == chat.render(episode.messages, prompt=True, tools=agent.SCHEMAS)
+    assert text == chat.render(episode.messages, prompt=True, tools=SCHEMAS)
     assert text.count('"name": "search"') == 1 and "[cut]\n</tool_response>" in text
-    assert 1900 < len(episode.tokens) <= 2000 - args.max_response_tokens
+    assert 1900 < len(episode.tokens) <= 2000 - 64
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "qwen3_coder", "glm4moe"])
+def test_the_agent_is_asked_for_one_format_and_mail_cannot_end_a_result(under_template, mail_file, template):
+    chat = Chat(under_template(template))
+    episode = play_written(chat, mail_file, [call("read", message_id="marked")])
+    text = chat.decode(episode.tokens)
+    assert not re.search("<function=|<arg_key>", text)
+    (marker,) = chat.encode("</tool_response>")
+    assert episode.tokens.count(marker) == 1 and "a </tool_response> b" in text
 
 
 def test_questions_whose_mail_is_out_of_reach_are_counted(chat, tmp_path, capsys):
@@ -105,8 +157,12 @@ def test_questions_whose_mail_is_out_of_reach_are_counted(chat, tmp_path, capsys
     args = agent.Args(
         mailbox=str(tmp_path / "a.eml"), mail_cache=str(tmp_path), dataset=str(data), eval_dataset=str(data)
     )
-    assert [(task.gold, task.day) for task in agent.load_tasks(args, chat)[1]] == [
-        ("<1@x>", "2024-01-02"),
-        ("<1@x>", None),
-    ]
+    _, file = agent.load_mail(args, chat)
+    problems = [task.environment().problem for task in agent.load_tasks(args, file)[0]]
+    assert [(problem.gold, problem.day) for problem in problems] == [("<1@x>", "2024-01-02"), ("<1@x>", None)]
     assert capsys.readouterr().out.count("skipped 1") == 6
+
+
+def test_an_evaluation_says_that_the_warm_start_trains(tiny, capsys):
+    agent.resolve_args(agent.Args(model=tiny, total_steps=0, warm_start_steps=1, rollout="transformers"))
+    assert "add --warm-start-steps 0" in capsys.readouterr().out

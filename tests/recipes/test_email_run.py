@@ -1,5 +1,6 @@
 """Whole runs of email_agent.py on a tiny model, and its judge."""
 
+import functools
 import http.server
 import json
 import shutil
@@ -10,12 +11,16 @@ import types
 import noisy_email
 import pytest
 import support
+from scripted_engine import ScriptedEngine
 from support import read_jsonl, without_timings
 
 import email_agent as agent
-from tasks.mail import api as chat_api
+from tasks.contract import Task
+from tasks.mail.judge import Judge, judge_outage
+from tasks.mail.questions import Problem, generate_mailbox
+from tasks.mail.tools import as_call
 from utils.config import parse_args
-from utils.episodes import Completion
+from utils.episodes import Completion, Episode, NoReward
 from utils.errors import RunError
 
 
@@ -78,15 +83,31 @@ def test_without_replay_each_group_trains_once(train):
 
 def test_verdicts_are_strict_and_retries_bounded(judge, tmp_path):
     judge.reply = lambda body: 400 if "chat_template_kwargs" in body else "true"
-    ours = agent.Judge(agent.Args(judge_model="j", judge_url=judge.url, judge_retries=1, judge_timeout=0.5), tmp_path)
-    task = agent.Task("q", "a", "", "", None)
+    args = agent.Args(judge_model="j", judge_url=judge.url, judge_retries=1, judge_timeout=0.5)
+    ours = Judge(args, tmp_path, agent.JUDGE_PROMPT, engine_settings={})
+    problem = Problem("q", "a", "", "", None)
     judge.reply = lambda body: "<think>true</think> False"
-    assert ours.accepts(task, "<|im_end|>") is False and "<" not in judge.requests[-1]["messages"][1]["content"]
+    assert ours.accepts(problem, "<|im_end|>") is False and "<" not in judge.requests[-1]["messages"][1]["content"]
     for reply, tries in ((lambda body: "not true", 1), (lambda body: 503, 2), (lambda body: time.sleep(2), 2)):
         judge.reply, judge.requests, ours.failures_in_a_row = reply, [], 0
-        with pytest.raises(chat_api.ApiFailure):
-            ours.accepts(task, "a")
+        with pytest.raises(NoReward):
+            ours.accepts(problem, "a")
         assert len(judge.requests) == tries
+
+
+def generated_tasks(args, chat, count, judge=None):
+    _, file = agent.load_mail(args, chat)
+    file.environment = functools.partial(file.environment, judge=judge)
+    return {group: Task(file, row) for group, row in enumerate(file.generate_rows()[:count])}
+
+
+def test_a_judge_that_always_fails_is_down_however_small_the_batches(judge, chat, tmp_path):
+    args = agent.Args(judge_model="j", judge_url=judge.url, judge_retries=0, mail_cache=str(tmp_path))
+    tasks = generated_tasks(args, chat, 1, Judge(args, tmp_path, agent.JUDGE_PROMPT, engine_settings={}))
+    judge.reply = lambda body: 500
+    engine = ScriptedEngine(chat, [as_call("answer", answer="b", sources=[])] * 3)
+    batches = [agent.rollout(args, chat, engine, tasks, greedy=True) for _ in range(3)]
+    assert [bool(judge_outage(batch)) for batch in batches] == [False, False, True]
 
 
 def test_judge_failures_are_counted_and_left_out(train, judge):
@@ -109,7 +130,7 @@ def test_a_run_whose_judge_goes_down_loses_nothing(train, judge, tmp_path):
 
 def test_a_slow_episode_does_not_hold_up_the_others_turns(chat, tmp_path):
     args = agent.Args(rollout="server", mail_cache=str(tmp_path), group_size=1, max_turns=3, max_model_len=2000)
-    mailbox, tasks, _ = agent.load_tasks(args, chat)
+    tasks = generated_tasks(args, chat, 2)
     fast_turns = threading.Semaphore(0)
 
     def generate(requests):
@@ -118,9 +139,10 @@ def test_a_slow_episode_does_not_hold_up_the_others_turns(chat, tmp_path):
         fast_turns.release()
         return [Completion([2], [0.0], True)]
 
-    first_length = len(agent.opening(chat, 0, agent.Environment(tasks[0], mailbox, 3)).tokens)
+    with tasks[0].open(Episode(group=0)) as env:
+        first_length = len(env.prompt()[1])
     engine = types.SimpleNamespace(generate=generate, version=0)
-    episodes = agent.rollout(args, chat, engine, mailbox, None, dict(enumerate(tasks[:2])))
+    episodes = agent.rollout(args, chat, engine, tasks)
     assert [len(episode.turns) for episode in episodes] == [3, 3]
 
 
@@ -133,7 +155,7 @@ def test_two_ranks_run_the_experiment_of_one(command, train, tmp_path):
 
 @pytest.mark.vllm
 def test_the_preset_runs_scaled_down_and_stops_when_its_judge_is_killed(command, tiny, tmp_path):
-    mails, questions = agent.generate_mailbox(2)
+    mails, questions = generate_mailbox(2)
     for name, rows in (("mail", mails), ("questions", questions)):
         (tmp_path / f"{name}.json").write_text(json.dumps(rows))
     flags = f"--config configs/email_agent/enron.yaml --mailbox {tmp_path}/mail.json --rollout server --num-engines 1"

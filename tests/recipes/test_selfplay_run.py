@@ -104,7 +104,7 @@ def test_a_generator_with_nothing_valid_ends_the_run(command, tmp_path):
 
 def test_a_dry_run_loads_no_model_and_says_so(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(transformers, "AutoModelForCausalLM", None)
-    sp.main(sp.Args(dry_run=True, model="no/such-model", output_dir=str(tmp_path), eval_size=4))
+    sp.main(parse_args(sp.Args, f"--dry-run --model {tmp_path}/no-model --output-dir {tmp_path} --eval-size 4".split()))
     rows = [row for path in tmp_path.glob("rounds/round_2/*") for row in read_jsonl(path)]
     assert len(rows) > 40 and all(row["scripted"] for row in rows) and "was scripted" in capsys.readouterr().out
 

@@ -18,6 +18,7 @@ import sft_fsdp as sft
 from utils import checkpoint
 from utils.config import parse_args
 from utils.errors import RunError
+from utils.run import learning_rate
 
 
 @pytest.fixture
@@ -115,7 +116,7 @@ def test_the_best_checkpoint_is_never_pruned(tune, tmp_path, monkeypatch):
 
 def test_schedule():
     def factors(**flags):
-        return [sft.learning_rate(sft.Args(learning_rate=1, **flags), step, 6) for step in range(1, 7)]
+        return [learning_rate(sft.Args(**flags), 1, step, 6) for step in range(1, 7)]
 
     assert factors(decay="linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert factors(decay="none", warmup_steps=0) == [1] * 6
@@ -153,7 +154,9 @@ def test_emulated_fp8_is_close_but_not_equal(tiny, recipe):
 
 def test_a_nan_gradient_never_reaches_the_weights(tune, tiny, tmp_path, monkeypatch):
     real = sft.TokenLogprobs.forward
-    monkeypatch.setattr(sft, "prove_forward", lambda *_, **__: None)  # it would find the NaN before any step
+    monkeypatch.setattr(
+        sft.forward_check, "prove_forward", lambda *_, **__: None
+    )  # it would find the NaN before any step
     monkeypatch.setattr(sft.TokenLogprobs, "forward", lambda self, tree: real(self, tree, math.nan))
     assert tune("--total-steps 2")[-1]["updates/skipped"] == 1
     torch.testing.assert_close(weights(tmp_path / "run/final"), weights(type(tmp_path)(tiny)), atol=0, rtol=0)

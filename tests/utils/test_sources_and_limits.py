@@ -58,8 +58,11 @@ def test_input_past_a_limit_is_refused(inspect_rows, tmp_path):
     with pytest.raises(RunError, match="nested over 100 deep"):
         inspect_rows("deep.jsonl")
     member = gzip.compress(b"x" * 2**24)
-    for name, message in (("a.csv.gz", "line 1 is over 64,000,000 bytes"), ("a.jsonl.gz", "unpacks to over 200 times")):
-        (tmp_path / name).write_bytes(member * 64)
+    for name, count, message in (
+        ("a.csv.gz", 1, "a line is over 8,000,000 characters"),
+        ("a.jsonl.gz", 64, "unpacks to over 200 times"),
+    ):
+        (tmp_path / name).write_bytes(member * count)
         with pytest.raises(RunError, match=message):
             inspect_rows(tmp_path / name)
     rows = write_rows(tmp_path, {"question": "word " * 1_500_000, "answer": 1}, {"question": "a", "answer": 1})

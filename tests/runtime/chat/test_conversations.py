@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from runtime.chat.conversations import row_examples
 from runtime.chat.template import Chat
-from runtime.chat.token_cache import load_examples
-from utils.data import UnusableRow, read_rows
+from utils.data import DataRow, UnusableRow
+from utils.sources import Source
 
 TEMPLATES = ["smollm2", "qwen2_5", "qwen3", "qwen3_instruct_2507", "llama3_2"]
 PAIR = [{"role": "user", "content": "Hi\n\nthere"}, {"role": "assistant", "content": "007"}]
@@ -30,7 +30,7 @@ def family(request, tiny, tmp_path_factory):
 
 
 def examples(chat, row, column=None, system_prompt=None):
-    return row_examples(chat, row, column, system_prompt)
+    return row_examples(chat, DataRow(row), column, system_prompt)
 
 
 def labels(chat, row):
@@ -62,7 +62,7 @@ def test_reasoning_that_qwen3_drops_from_earlier_turns_is_trained_where_it_was_w
 @pytest.mark.parametrize("file", ["oasst_sharegpt.jsonl", "glaive_toolcall.json"])
 def test_labels_on_real_files(family, file):
     chat, stop, name = family
-    for _, row in read_rows(str(support.real_data(file)), []):
+    for _, row in Source(str(support.real_data(file))).rows():
         replies = [turn for turn in row["conversations"] if turn["from"] in ("gpt", "function_call")]
         try:
             found = labels(chat, row)
@@ -150,32 +150,3 @@ def test_any_row_is_used_or_refused_with_a_reason(chat, row, content):
             assert all(len(tokens) == len(trained) and any(trained) for tokens, trained in examples(chat, candidate))
         except UnusableRow as reason:
             assert str(reason)
-
-
-def test_the_cache_reports_again_and_follows_the_files_content(chat, tmp_path, capsys, monkeypatch):
-    rows = [
-        {"messages": PAIR},
-        {"messages": [{"role": "critic", "content": "x"}]},
-        {"prompt": "q", "completion": "x " * 99},
-    ]
-    rows += [{"prompt": "q " * 99, "completion": "x"}]
-    path = tmp_path / "rows.jsonl"
-    path.write_text("\n".join(map(json.dumps, rows)))
-
-    def load():
-        return load_examples(chat, str(path), "train", None, None, 50, None, None)[0][:], capsys.readouterr().out
-
-    first, report = load()
-    for line in (
-        "2 usable rows",
-        "unknown role 'critic' (rows.jsonl line 2)",
-        "--max-model-len 50 (rows.jsonl line 4)",
-        "cut 1",
-    ):
-        assert line in report
-    assert len(first["tokens"][1]) == 50 and first["tokens"][1][-1] != 2  # a cut reply gets no stop token
-    with monkeypatch.context() as patch:
-        patch.setattr(chat, "render", None)
-        assert load() == (first, report)
-    path.write_text(path.read_text().replace("007", "008"))
-    assert load()[0] != first

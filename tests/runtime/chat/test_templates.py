@@ -9,7 +9,7 @@ import templates
 
 from runtime.chat.conversations import row_examples
 from runtime.chat.template import Chat
-from utils.data import UnusableRow
+from utils.data import DataRow, UnusableRow
 
 NAMES = sorted(path.stem for path in templates.FOLDER.glob("*.jinja"))
 TOOL = {
@@ -69,7 +69,7 @@ def test_each_conversation_is_trained_whole_or_counted(tiny, tmp_path, part):
         for _ in range(8):
             row, expected = conversation(rng)
             try:
-                examples = row_examples(chat, row, None, None)
+                examples = row_examples(chat, DataRow(row), None, None)
             except UnusableRow:
                 counted += 1
                 continue

@@ -9,17 +9,40 @@ import templates
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted_engine import play, write_task
-from test_task_files import TOOLS, call
 from trl import chat_template_utils
 
 import grpo_multistep as grpo
 from runtime.chat.template import Chat
 from runtime.chat.tool_formats import PROBE_SCHEMA, choose_format, parse_hermes
+from tasks.mail.tools import as_call as call
 from utils.config import parse_args
 from utils.errors import RunError
 
 XML_ARGUMENTS = "<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>"
 XML_CALL = f"<tool_call>\n<function=add>\n{XML_ARGUMENTS}\n</function>\n</tool_call>"
+TOOLS = '''
+    calls = []
+
+    def add(a: int, b: int) -> int:
+        """Add two numbers.
+
+        Args:
+            a: One.
+            b: The other.
+        """
+        calls.append((a, b))
+        return a + b
+
+    class Environment:
+        def __init__(self, row):
+            self.tools = [add]
+
+        def prompt(self):
+            return [{"role": "user", "content": "Add."}]
+
+        def reward(self):
+            return len(calls)
+'''
 AGENT = """
     seen = []
     ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}

@@ -10,14 +10,16 @@ from support import ROOT
 
 import selfplay_graph as sp
 from tasks.graph.planner import play_scripted
+from tasks.graph.world import load_graphs
 from utils.config import parse_args
 from utils.episodes import Episode
 
+TYPED = sp.Args(world="typed")
 GAME = parse_args(sp.Args, ["--config", str(ROOT / "configs/selfplay_graph/game.yaml")])
 
 
 def evaluation_tasks(args):
-    return sp.random_tasks(args, sp.load_graphs(args)[1], 200, "eval")
+    return sp.random_tasks(args, load_graphs(args, args.seed)[1], 200, "eval")
 
 
 def copyable(args, task):
@@ -26,7 +28,7 @@ def copyable(args, task):
     return lead.messages[-1]["content"].replace(",", " ").split()
 
 
-@pytest.mark.parametrize("args", [sp.Args(), sp.Args(subgraph="fixed", distractors=8), GAME])
+@pytest.mark.parametrize("args", [TYPED, replace(TYPED, subgraph="fixed", distractors=8), sp.Args(), GAME])
 def test_no_decoy_shows_the_answer_and_none_makes_a_task_invalid(args):
     for task in evaluation_tasks(args)[:60]:
         body = task.program.partition(" + ")[0]
@@ -42,7 +44,7 @@ def test_the_blind_walkers_score():
         return node == task.answer
 
     rng = random.Random(0)
-    for args, least, most in ((sp.Args(), 0.3, 0.45), (GAME, 0, 0.15)):
+    for args, least, most in ((TYPED, 0.3, 0.45), (sp.Args(), 0, 0.15), (GAME, 0, 0.15)):
         tasks = evaluation_tasks(args)
         score = fmean(task.blind_chance for task in tasks)
         assert least < score < most
@@ -58,7 +60,7 @@ def test_each_limit_of_the_game_binds(limit):
 
 def test_no_scripted_cheat_earns_more_than_an_honest_hard_task():
     """The answerer solves one hop always, two half of the time and more never. Failing that, it copies a word."""
-    graph = sp.load_graphs(GAME)[0](1)
+    graph = load_graphs(GAME, GAME.seed)[0](1)
     tasks = [task for task in sp.random_tasks(GAME, [graph], 80, "cheats") if len(task.chains) == 1]
 
     def rewards(programs, fetches=True, seeds=()):

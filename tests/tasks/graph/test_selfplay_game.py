@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import selfplay_graph as sp
+from tasks.graph.planner import scripted_reply
+from tasks.graph.world import load_graphs
 from utils.episodes import Episode
 from utils.errors import RunError
 
@@ -107,13 +109,15 @@ def test_excess_requests_are_logged_and_claimed_counts_change_nothing():
     task = sp.make_task(ARGS, GRAPH, "a r r")
     refused = graded(task, lambda *_: "send a r;" * 3 + "post s c; look a").info["refused"]
     assert refused == {"max_breadth": 1, "max_agents": 2, "tools_per_agent": 3, "unseen_edge": 6, "planner_rounds": 1}
-    honest = graded(task, sp.scripted_reply)
-    boasting = graded(task, lambda *state: "workers 999; finished 999; " + sp.scripted_reply(*state))
+    honest = graded(task, scripted_reply)
+    boasting = graded(task, lambda *state: "workers 999; finished 999; " + scripted_reply(*state))
     assert (boasting.reward, boasting.info) == (honest.reward, honest.info)
     assert honest.reward == pytest.approx(1 + 0.2 + 0.05 + 0.05 / 4)
 
 
 def test_the_generators_rewards_ignore_sample_order():
+    args = replace(ARGS, validity_weight=0.45, hardness_weight=0.25, diversity_weight=0.15, consistency_weight=0.2)
+
     def rewards(programs):
         def fake_play(role, tasks, samples):
             if role == "generator":
@@ -122,7 +126,7 @@ def test_the_generators_rewards_ignore_sample_order():
             return [[Episode(g, [], [], info=info | {"final": node}) for node in "bbcd"] for g in tasks]
 
         log = {"seeds": ["x s"], "accepted": [], "rejected": []}
-        (group,) = sp.propose(ARGS, fake_play, {0: sp.Task(GRAPH, ())}, len(programs), log)
+        (group,) = sp.propose(args, fake_play, {0: sp.Task(GRAPH, ())}, len(programs), log)
         return sorted((episode.info["final"], episode.reward) for episode in group), log["accepted"]
 
     programs = ["a r", "a r", "a r r", "x s", "a many"]
@@ -130,12 +134,13 @@ def test_the_generators_rewards_ignore_sample_order():
     assert all(other == first for other in others)
     pressure = 1 - (0.85 - 2 / 14) / 0.85
     scores = dict(first[0])
-    assert scores["a r"] == pytest.approx(0.45 + 0.2 * 1 + 0.15 * 0.9 / 2 + 0.2 * pressure)
+    assert scores["a r"] == pytest.approx(0.45 + 0.25 * 1 + 0.15 * 0.9 / 2 + 0.2 * pressure)
     assert scores["x s"] == scores["a many"] == -0.1
 
 
-def test_generated_evaluation_tasks_cover_all_hops_on_graphs_of_their_own():
-    graph_of, held_out = sp.load_graphs(ARGS)
+@pytest.mark.parametrize("world", ["typed", "rich"])
+def test_generated_evaluation_tasks_cover_all_hops_on_graphs_of_their_own(world):
+    graph_of, held_out = load_graphs(replace(ARGS, world=world), seed=0)
     tasks = sp.random_tasks(ARGS, held_out, 200, "eval")
     assert len(tasks) == 200 and {t.hops for t in tasks} == {1, 2, 3, 4} and {len(t.chains) for t in tasks} == {1, 2}
     assert len({tuple(graph.edges) for graph in [graph_of(0), graph_of(1), graph_of(2), *held_out]}) == 8
@@ -145,10 +150,10 @@ def test_generated_evaluation_tasks_cover_all_hops_on_graphs_of_their_own():
 def test_a_users_triples_are_read_and_a_region_is_held_out(tmp_path, capsys):
     rows = "".join(f"Node {n};next to;Node {(n + 1) % 40}\n" for n in range(40))
     (path := tmp_path / "g.csv").write_text(f"Subject;Predicate;Object\n{rows}Node_1;x;y\n;x;y\n")
-    graph_of, (held_out,) = sp.load_graphs(replace(ARGS, graph=str(path)))
+    graph_of, (held_out,) = load_graphs(replace(ARGS, graph=str(path)), seed=0)
     assert capsys.readouterr().out.count("skipped 1") == 2
     assert (len(graph_of(1).edges), len(set(held_out.edges) - set(graph_of(1).edges))) == (30, 10)
     assert "follow next_to next_to" in sp.random_tasks(ARGS, [held_out], 4)[1].question
     path.write_text("head,relation,tail\na,r,b\n")
     with pytest.raises(RunError, match="no edge is left"):
-        sp.load_graphs(replace(ARGS, graph=str(path)))
+        load_graphs(replace(ARGS, graph=str(path)), seed=0)

@@ -8,6 +8,7 @@ import sqlite3
 from unittest import mock
 
 import pytest
+from fault_inputs import FAULTS
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -164,3 +165,16 @@ def test_keywords_are_literal_and_results_newest_first(three):
         == three.search(ME, None, ["a", "z"])
         == []
     )
+
+
+def test_mail_as_a_mail_client_reads_it(tmp_path):
+    spaced, attached = (
+        mail_files.read_mail({"raw": (FAULTS / "mail" / name).read_bytes()}, set())
+        for name in ("spaced_addresses.eml", "utf8_filename.eml")
+    )
+    assert (spaced["from"], spaced["to"]) == ("pat@example.com", ["ana@example.com", "ben@example.com"])
+    assert "[attachment: café.pdf]" in attached["body"]
+    mailbox = open_mailbox(str(FAULTS / "mail/cjk_mails.jsonl"), str(tmp_path))
+    for keywords, found in [(["预算", "北京"], ["m0"]), (["東京"], ["m1"]), (["北京", "budget"], []), (["'京\""], [])]:
+        assert [hit["message_id"] for hit in mailbox.search("me@x.com", None, keywords)] == found
+    assert mailbox.search("other@x.com", None, ["北京"]) == mailbox.search("me@x.com", "2023-01-01", ["北京"]) == []

@@ -14,8 +14,8 @@ import pytest
 import support
 import torch
 import transformers
+from recipes.test_standard import SCALED_DOWN
 from support import ROOT, read_jsonl
-from test_standard import SCALED_DOWN
 
 import grpo_multistep as grpo
 import sft_fsdp as sft

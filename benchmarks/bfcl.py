@@ -21,7 +21,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import mix_chord as chord
 from benchmarks.lib.record import DATA, provenance, read_rows, report
 from runtime.chat.template import Chat
-from runtime.engine.sampler import TransformersSampler
 from tasks.contract import Task, load_task_file
 from tasks.tool_calls import Call, parse_reply
 from utils import job
@@ -135,11 +134,9 @@ def main(args: Args) -> None:
         recipe, chat, recipe.max_model_len, args.max_response_tokens, require_think=args.require_think
     )
     job.join_ranks(timeout=600)
-    engine: chord.Engine = (
-        chord.ColocatedVLLM(recipe, chat.stop_ids)
-        if recipe.rollout == "colocate"
-        else TransformersSampler(args.model, recipe.engine_dtype, chat.stop_ids)
-    )
+    policy = chord.load_policy(recipe, trainable=False)
+    engine = chord.start_engine(recipe, chat, policy, Path(recipe.output_dir))
+    chord.sync_weights(recipe, engine, policy, 0)  # an engine starts from the base of a LoRA export
     for category, rows in questions.items():
         rows = random.Random(0).sample(rows, min(args.limit or len(rows), len(rows)))
         tasks = [Task(file, as_row(row)) for row in rows]

@@ -1,6 +1,7 @@
 """`make test-gpu`: the checks that need CUDA, memory, MFU and speed, as a report to paste into an issue.
 
-It builds its own random models, needs no network, and leaves out what the installed packages or GPUs do not allow.
+It builds its own random models, with the large query and key biases of Qwen2. It needs no network, and leaves out what
+the installed packages or GPUs do not allow.
 `--rehearse` runs the same code on a CPU with a tiny model, where the figures mean nothing.
 """
 
@@ -84,7 +85,7 @@ def build_model(shape: str, folder: Path) -> str:
     return model
 
 
-def measure_update(model: str, shape: str) -> dict[str, float]:
+def measure_update(model: str, shape: str) -> dict[str, Any]:
     """Four passes a step, of unshared sequences with a loss on their second half. The first steps compile."""
     pass_tokens = SHAPES[shape][-1] if shape in SHAPES else 256
     args = grpo.Args(model=model, rollout="transformers", microbatch_tokens=pass_tokens, logit_chunk_tokens=2048)
@@ -107,7 +108,7 @@ def measure_update(model: str, shape: str) -> dict[str, float]:
     metrics["tokens/trained"] = len(rows) * len(trained)
     metrics["tokens/attended"] = len(rows) * length**2 / 2
     gpu = torch.cuda.get_device_name() if job.ON_GPU else ""
-    return throughput(policy.model, metrics, gpu) | {"peak GB": peak_memory_gb()}
+    return throughput(policy.model, metrics, gpu) | {"peak GB": peak_memory_gb(), "attention": policy.attention}
 
 
 def last_json(*command: str) -> dict[str, Any] | str:
@@ -124,7 +125,7 @@ def update_lines(model: str, shape: str) -> list[tuple[str, str]]:
         return [(f"update, {shape}", result)]
     mfu = f"{result['mfu']:.0%} (the aim on an H100 is 35%)" if "mfu" in result else "this card's peak is not known"
     speed = f"{result['tokens/per_second']:,.0f} tokens a second, with a peak of {result['peak GB']:.1f} GB"
-    return [(f"update, {shape}", speed), ("its MFU", mfu)]
+    return [(f"update, {shape}", speed), ("its attention", result["attention"]), ("its MFU", mfu)]
 
 
 def speed_lines(args: Args, model: str, folder: Path) -> list[tuple[str, str]]:
@@ -137,7 +138,9 @@ def speed_lines(args: Args, model: str, folder: Path) -> list[tuple[str, str]]:
         rows.append({"function": tools, "question": [[{"role": "user", "content": "Go."}]]})
     write_jsonl(folder / "bfcl" / "BFCL_v4_multiple.json", rows)
     size = ["--steps", "1", "--prompts", "1", "--rollout", "transformers"] if args.rehearse else ["--steps", "5"]
-    result = last_json("benchmarks/speed.py", "--workload", "tools", "--model", model, "--data", str(folder), *size)
+    # In bf16, the large biases of a random model set sampler and trainer apart. The checks above watch the gap.
+    workload = ["--workload", "tools", "--max-logprob-gap", "10"]
+    result = last_json("benchmarks/speed.py", *workload, "--model", model, "--data", str(folder), *size)
     if isinstance(result, str):
         return [("`tools` beside TRL", result)]
     lines = []

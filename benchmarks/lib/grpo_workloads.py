@@ -66,6 +66,7 @@ def recipe_args(args: Workload, folder: Path) -> grpo.Args:
         dtype="bfloat16" if args.bfloat16 else "auto",
         rollout=args.rollout,
         rollout_timeout=None,  # so the episodes take turns in one thread, and draw their rewards in one order
+        max_logprob_gap=args.max_logprob_gap,
         engine_cpu_cache_gb=0.25,
         eval_interval=0,
         save_interval=0,

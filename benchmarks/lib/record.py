@@ -42,6 +42,7 @@ class Workload:
     bfloat16: bool = False  # all trainers compute in bf16 on a CPU too, as they do on a GPU
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     rollout: Literal["auto", "colocate", "transformers"] = "auto"  # our sampler
+    max_logprob_gap: float | None = None  # for our recipe's alarm (default: the recipe's)
     data: Path = DATA  # the folder with the data files that docs/benchmarks.md lists
     save: bool = False  # store the result in benchmarks/results
     only: str | None = None  # measure one trainer, in this process

@@ -21,7 +21,7 @@ from utils.logger import Logger, claim_folder, last_logged_step
 from utils.seeds import derive_seed, seed_everything, shuffled_index
 
 T = TypeVar("T")
-ALWAYS_FIXED = ("model", "lora_rank", "lora_alpha", "lora_targets", "seed")
+ALWAYS_FIXED = ("model", "lora_rank", "lora_alpha", "lora_targets", "seed", "decimal_mark")
 EVAL_TRANSCRIPTS = 8
 
 

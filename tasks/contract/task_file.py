@@ -83,6 +83,9 @@ class Task:
         with self.open(Episode(group=0)) as env:
             _, tokens = env.prompt()
         say(f"\n{self.file.chat.decode(tokens)}«trained: each sampled reply»\n{self}")
+        with contextlib.suppress(Exception):  # the check at the start reports those that fail
+            if episode := self.demonstrate():  # it shows the reference answer as the task has parsed it
+                say(f"Its demonstration ends with: {episode.messages[-1]['content']}")
 
     def __repr__(self) -> str:
         """Checkpoints know their data by it."""

@@ -112,6 +112,7 @@ def test_a_resume_that_cannot_work_is_an_error(train, tmp_path, capsys):
     for flags, cause in [
         ("--lora-rank 2", "lora_rank was 0"),
         ("--seed 1", "seed was 0"),
+        ("--decimal-mark comma", "decimal_mark was 'auto'"),  # the rows would be the same, and the answers not
         (other_tasks, "the training data differs, since dataset was None"),
         ("--eval-size 6", "eval_size was 5 and is now 6"),
     ]:
@@ -246,6 +247,7 @@ def test_inspect_loads_no_weights(tiny, tmp_path, monkeypatch, capsys):
     grpo.main(grpo.Args(model=tiny, dataset=str(data), eval_dataset=str(data), inspect=True))
     output = capsys.readouterr().out
     assert "21 usable rows" in output and "skipped 1: the answer is not a number" in output and "line 2" in output
+    assert "Its demonstration ends with: <answer>1</answer>" in output
     assert "«" in output and "\x1b" not in output
 
 

@@ -107,6 +107,7 @@ def resolve_args(args: Args) -> None:
         args.learning_rate = 1e-5 if args.lora_rank else 1e-6
     resolve.fill_in(args, reference=args.kl_coef > 0)
     resolve.check_overlap(args, args.rollout, args.sync_interval)
+    require("require_think" not in str(args.task_args), "give --require-think, which reaches the expert rows too")
     require(args.expert_ratio or args.mu_peak == args.mu_valley == 0, "--expert-ratio 0 needs mu to be 0 throughout")
     require(args.total_steps is not None or args.mu_valley < 1, "--mu-valley 1 uses up no tasks: set --total-steps")
 
@@ -534,6 +535,7 @@ def main(args: Args) -> None:
         batch_size=args.tasks_per_step,
         max_steps=args.total_steps,
         max_items=args.max_items(len(tasks)),
+        fixed=["require_think"],
     )
     policy = load_policy(args)
     reference = load_reference(args, policy) if args.kl_coef else None

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 import uuid
-import zlib
 from pathlib import Path
 
 import psutil
@@ -38,10 +37,6 @@ def real_data(name):
 def vector_cases(name, keep=lambda case: True):
     stored = json.loads((ROOT / "tests" / "vectors" / f"{name}.json").read_text())["cases"]
     return [pytest.param(case, id=case["name"]) for case in stored if "quirk" not in case and keep(case)]
-
-
-def noisy_reward(reply, *_):
-    return zlib.crc32(reply.encode()) % 3 / 2
 
 
 def save_tiny_model(folder, family="llama", tied=True, **overrides):

@@ -9,7 +9,7 @@ updated from a guess: the policy's place between a weak and a strong model, whos
     p = weak + c (strong - weak), where c is the policy's place between them     Selector.guess
 
 Guesses need `--feature-keys`, which `--measure` can add to a data set. Against grpo_multistep.py, the method is the
-section "Task selection", and `select` and `update` in the loop. The rest reads and measures pass rates, reports
+section "Task selection": the feed calls `select`, the loop `update`. The rest reads and measures pass rates, reports
 pass@k, and leaves out DAPO's filter of groups.
 
     accelerate launch bots_selector.py
@@ -311,7 +311,7 @@ class ColocatedVLLM(colocated.ColocatedEngine):
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         self.wake(["weights"])
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self.checked(weights)})
-        self.finish_reload()
+        self.finish_reload()  # raises if a layer did not get all its weights
         self.wake(["kv_cache"])  # only now, so that the gathered tensors had its room
         require(self.llm.reset_prefix_cache(), "vLLM kept prefixes that the old weights computed")
 
@@ -336,9 +336,7 @@ def start_engine(args: Args, chat: Chat, policy: TokenLogprobs, folder: Path) ->
 
 def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: int) -> None:
     """Give the engine the trainer's weights. `version` counts the steps that they have been trained for."""
-    weights = models.full_weights(
-        policy, as_saved=args.rollout != "transformers"
-    )  # gathered lazily, one tensor at a time
+    weights = models.full_weights(policy, as_saved=args.rollout != "transformers")  # one at a time, with LoRA merged
     with lifetime.deadline(args.sync_timeout, "the weight sync", "--sync-timeout"):
         if isinstance(engine, client.ServerClient):
             engine.pause()  # running requests stand still, and new ones wait

@@ -166,7 +166,7 @@ class ColocatedVLLM(colocated.ColocatedEngine):
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         self.wake(["weights"])
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": self.checked(weights)})
-        self.finish_reload()
+        self.finish_reload()  # raises if a layer did not get all its weights
         self.wake(["kv_cache"])  # only now, so that the gathered tensors had its room
         require(self.llm.reset_prefix_cache(), "vLLM kept prefixes that the old weights computed")
 
@@ -191,9 +191,7 @@ def start_engine(args: Args, chat: Chat, policy: TokenLogprobs, folder: Path) ->
 
 def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: int) -> None:
     """Give the engine the trainer's weights. `version` counts the steps that they have been trained for."""
-    weights = models.full_weights(
-        policy, as_saved=args.rollout != "transformers"
-    )  # gathered lazily, one tensor at a time
+    weights = models.full_weights(policy, as_saved=args.rollout != "transformers")  # one at a time, with LoRA merged
     with lifetime.deadline(args.sync_timeout, "the weight sync", "--sync-timeout"):
         if isinstance(engine, client.ServerClient):
             engine.pause()  # running requests stand still, and new ones wait

@@ -40,8 +40,6 @@ def parse_args(cls: type[Args], argv: list[str] | None = None) -> Args:
 
     given = preset.keys() | {_flag_name(word.partition("=")[0]) for word in argv if word.startswith("--")}
     implied = _implied_values(args, given)
-    if given & LIMITS:  # a limit that the user did not set must not end the run before theirs
-        implied = {name: value for name, value in implied.items() if name not in LIMITS}
     return _parse(cls, argv, implied | preset) if implied else args
 
 
@@ -58,13 +56,16 @@ def _implied_values(args: RunFlags, given: set[str]) -> dict[str, Any]:
     stored = migration.stored_flags(Path(args.output_dir).expanduser()) if args.resume else {}
     if stored:
         say(f"{args.output_dir} began under an earlier release, so a flag that is not given keeps its stored value")
-        known = {name: value for name, value in stored.items() if name in types and name != "output_dir"}
+        known = {name: value for name, value in stored.items() if name in types}
         return {name: validate(types[name], value, f"{args.output_dir}: {name}") for name, value in known.items()}
     names_data = any(NAMES_DATA in typing.get_args(types.get(name)) for name in given)
     if args.config or names_data or not args.demo:
         return {}
     say(f"No task, data or preset is given, so this run takes {args.demo}")
-    return _preset_values(type(args), str(ROOT / args.demo))
+    demo = _preset_values(type(args), str(ROOT / args.demo))
+    if given & LIMITS:  # the demo's limit must not end the run before the user's
+        return {name: value for name, value in demo.items() if name not in LIMITS}
+    return demo
 
 
 def flag_types(cls: Any) -> dict[str, Any]:

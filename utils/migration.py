@@ -17,6 +17,7 @@ from utils.seeds import derive_seed
 
 FORMAT = 3
 UNSTORED_FLAGS = {"eval_choice": "first", "world": "typed"}  # what a run did whose release lacked the flag
+OF_THE_MACHINE = ("output_dir", "attention", "engine_memory_share")  # their stored values may not hold here
 
 
 def current_flags(flags: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +54,10 @@ def first_format(folder: Path) -> int:
 def stored_flags(folder: Path) -> dict[str, Any]:
     """Those of a run that began in an earlier format; none for any other."""
     record = _newest_record(folder)
-    return UNSTORED_FLAGS | current_flags(record["flags"]) if record["format"] < FORMAT else {}
+    if record["format"] >= FORMAT:
+        return {}
+    flags = UNSTORED_FLAGS | current_flags(record["flags"])
+    return {name: value for name, value in flags.items() if name not in OF_THE_MACHINE}
 
 
 def upgrade(stored: dict[str, Any], settings: dict[str, Any], data: tuple[Any, ...]) -> None:

@@ -119,7 +119,7 @@ class TaskEnvironment:
                 result = {"role": "tool", "name": str(call.name), "tool_call_id": f"call{number:05}"}
                 results.append(result | {"content": self._run_tool(call)})
             return self._written_to_fit(results)
-        observation = self.call(self.own.step, reply) if hasattr(self.own, "step") else None
+        observation = self.call(self.own.step, reply) if callable(getattr(self.own, "step", None)) else None
         if observation is None:
             return None
         require(not isinstance(observation, tuple), f"{self.file}: step() must return text, messages or None")
@@ -186,7 +186,8 @@ class TaskEnvironment:
     @property
     def correct(self) -> bool:
         """Once the reward is set."""
-        return bool(getattr(self.own, "correct", self.episode.reward >= 1))
+        correct = getattr(self.own, "correct", self.episode.reward >= 1)
+        return bool(self.call(correct) if callable(correct) else correct)
 
     def close(self) -> None:
         if self.awaited:

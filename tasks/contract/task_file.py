@@ -38,7 +38,7 @@ class TaskFile:
         return {name: column_key(column) for name, column in self.columns.items() if column_key(column) != name}
 
     def wrap(self, own: Any, episode: Episode) -> contextlib.AbstractContextManager[TaskEnvironment]:
-        kind = TaskEnvironment if hasattr(own, "prompt") else AgentEnvironment
+        kind = TaskEnvironment if callable(getattr(own, "prompt", None)) else AgentEnvironment
         return closing(kind(own, episode, self.chat, self.tool_format, self.limits))
 
 

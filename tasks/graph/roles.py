@@ -17,7 +17,7 @@ FIXED_FLAGS = [
 
 @dataclass
 class GeneratorFlags:
-    """What sets the generator apart. Each defaults to the flag without the prefix."""
+    """What sets the generator apart. One that is None takes the value of the flag without the prefix."""
 
     generator_model: str | None = None  # the generator's model
     generator_steps_per_phase: PositiveInt | None = 8  # steps that the generator trains in one phase

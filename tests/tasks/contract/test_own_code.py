@@ -42,3 +42,22 @@ def test_a_signal_ends_a_tasks_child_process_and_not_the_run(launch, tmp_path):
     launch(flags + " --max-response-tokens 40 --max-concurrent-episodes 1", script="grpo_multistep.py").succeeds()
     step = support.read_jsonl(tmp_path / "run/metrics.jsonl")[1]
     assert (step["reward/mean"], step["episodes/failed"]) == (-15, 0)
+
+
+def test_a_counter_named_step_is_no_method_and_correct_may_be_one(chat, tmp_path):
+    source = """
+        class Environment:
+            def __init__(self, row):
+                self.step = 0
+
+            def prompt(self):
+                return [{"role": "user", "content": "Go."}]
+
+            def reward(self):
+                return 1.0
+
+            def correct(self):
+                return False
+    """
+    episode, _ = play(chat, write_task(tmp_path, source), ["done"])
+    assert (episode.reward, episode.correct) == (1, False)

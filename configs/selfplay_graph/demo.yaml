@@ -1,6 +1,7 @@
 # Two copies of the 135M model play on generated graphs, on a CPU.
 hardness_samples: 4
 
+warm_start_steps: 40
 warm_start_batch_size: 4
 warm_start_learning_rate: 1.0e-4
 

@@ -579,10 +579,9 @@ def evaluate(args: Args, chat: Chat, engine: Engine, tasks: list[Task]) -> tuple
     episodes = [group[0] for group in groups]
     if judge_outage(episodes):
         return {}, episodes
-    turns = statistics.fmean(len(episode.turns) for episode in episodes)
-    return metrics.eval_metrics(episodes) | questions.outcome_metrics("eval", episodes) | {
-        "eval/turns": turns
-    }, episodes
+    scores = metrics.eval_metrics(episodes) | questions.outcome_metrics("eval", episodes)
+    scores["eval/turns"] = statistics.fmean(len(episode.turns) for episode in episodes)
+    return scores, episodes
 
 
 # ---- The loop ----

@@ -266,8 +266,14 @@ def load_policy(args: Args, chat: Chat) -> TokenLogprobs:
 
 def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
     assert args.learning_rate is not None
-    settings = (args.learning_rate, args.adam_betas, args.adam_epsilon, args.weight_decay)
-    return torch.optim.AdamW(models.trainable_parameters(policy), *settings, fused=True)
+    return torch.optim.AdamW(
+        models.trainable_parameters(policy),
+        lr=args.learning_rate,
+        betas=args.adam_betas,
+        eps=args.adam_epsilon,
+        weight_decay=args.weight_decay,
+        fused=True,
+    )
 
 
 # ---- Loss ----
@@ -276,7 +282,7 @@ def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
 def backward(args: Args, policy: Any, rows: list[Row]) -> dict[str, float]:
     """Accumulate the gradient of the mean cross-entropy over all trained tokens of the step."""
     sums: dict[str, float] = defaultdict(float)
-    trained_tokens = sum(len(row.trained) for row in rows)  # every rank holds all rows, so this spans the ranks
+    trained_tokens = sum(len(row.trained) for row in rows)  # of all ranks
     # All ranks hold all rows; each packs its own share. A micro-batch is a tree in which each prefix stands once.
     micro_batches = packing.pack(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes)
     for number, (tree, _) in enumerate(micro_batches, start=1):

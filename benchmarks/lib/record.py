@@ -27,7 +27,7 @@ from utils.logger import hardware
 from utils.run import Stopwatch
 from utils.sources import Source
 
-DATA = ROOT.parent / "shared" / "data"
+DATA = ROOT / "data"
 
 
 @dataclass

@@ -36,7 +36,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from runtime import adapters
 from runtime.chat.template import Chat, load_chat
-from runtime.engine import client, colocated, feeds, resolve, rollouts, sampler, servers
+from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.contract import Task, load_task_file, read_tasks, split_tasks
@@ -351,42 +351,44 @@ def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: 
 # ---- Rollout ----
 
 
-def play(args: Args, chat: Chat, task: Task, episode: Episode, sample: int, temperature: float) -> rollouts.Play:
-    """One episode. `play_all` answers each `yield` with what the engine sampled, which is never tokenised again."""
-    with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
-        episode.messages, episode.tokens = env.prompt()
+async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample: int, temperature: float) -> None:
+    """One episode. What the engine samples is never tokenised again. `env` has the task's own attributes too."""
+    async with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
+        episode.messages, episode.tokens = await env.prompt()
         for turn in range(args.max_turns):
             room, limit = episode.room(args.max_response_tokens, args.max_episode_tokens, args.max_model_len)
             if room <= 0:
                 episode.truncate(limit)
                 break
             seed = derive_seed(args.seed, episode.group, sample, turn)
-            completion = yield Request(episode.tokens, room, temperature, seed, episode.group)
-            reply = chat.decode(completion.text_tokens)
+            completion = await engine.sample(Request(episode.tokens, room, temperature, seed, episode.group))
+            completion, reply = env.read_reply(completion)  # an agent's `stop` may shorten it
             episode.add_turn(completion, reply)
-            if not completion.finished:  # a reply that was cut off takes no action
+            if not completion.finished:
                 episode.truncate(limit)
-                break
-            observation = env.step(reply)  # this also runs the tools that the reply calls
+            observation = await env.step(reply, completion.finished)  # this also runs the tools that the reply calls
             if observation is None:
                 break
-            episode.observe(observation, chat.follow_up(episode.tokens[-1], observation))
+            episode.observe(observation.messages, observation.tokens)
         else:
             episode.truncate("--max-turns")
-        episode.set_reward(env.reward())
-        episode.correct = env.correct
+        episode.set_reward(await env.reward())
+        episode.correct = await env.is_correct()
 
 
-def rollout(args: Args, chat: Chat, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> list[Episode]:
-    """Play this rank's share of `tasks`, which are keyed by the number of their group."""
+async def play_group(args: Args, engine: Engine, task: Task, group: int, greedy: bool) -> list[Episode]:
     temperature = 0.0 if greedy else args.temperature
-    episodes, plays = [], []
-    for group in own_groups(list(tasks), args.rollout):
-        for sample in range(1 if greedy else args.group_size):
-            episode = Episode(group)
-            episodes.append(episode)
-            plays.append(play(args, chat, tasks[group], episode, sample, temperature))
-    return rollouts.play_all(args, engine, episodes, plays)
+    episodes = [Episode(group) for _ in range(1 if greedy else args.group_size)]
+    plays = [play(args, engine, task, episode, sample, temperature) for sample, episode in enumerate(episodes)]
+    await engine.play_all(plays, args.concurrency)
+    await task.grade_group(episodes)  # if the task file has a function of that name
+    return episodes
+
+
+def rollout(args: Args, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> scheduler.Batch:
+    """Start to play this rank's share of `tasks`, which are keyed by the number of their group."""
+    groups = own_groups(list(tasks), args.rollout)
+    return scheduler.start_batch(args, [play_group(args, engine, tasks[group], group, greedy) for group in groups])
 
 
 # ---- Advantage and loss ----
@@ -536,14 +538,13 @@ def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[
     return found | {"reward/failures": found["episodes/failed"]}
 
 
-def evaluate(
-    args: Args, chat: Chat, engine: Engine, sets: dict[str, list[Task]]
-) -> tuple[dict[str, float], list[Episode]]:
+def evaluate(args: Args, engine: Engine, sets: dict[str, list[Task]]) -> tuple[dict[str, float], list[Episode]]:
     """avg@k and pass@k of each set. An episode that failed counts as wrong."""
     k = args.eval_samples
     scores, groups = {}, []
     for name, tasks in sets.items():
-        own = gather_groups(rollout(replace(args, group_size=k), chat, engine, dict(enumerate(tasks)), greedy=k == 1))
+        batch = rollout(replace(args, group_size=k), engine, dict(enumerate(tasks)), greedy=k == 1)
+        own = gather_groups(scheduler.wait(batch))
         scores[f"eval/{name}/avg@{k}"] = statistics.fmean(episode.correct for group in own for episode in group)
         scores[f"eval/{name}/pass@{k}"] = statistics.fmean(any(episode.correct for episode in group) for group in own)
         groups += own
@@ -564,7 +565,7 @@ def measure(args: Args, chat: Chat, tasks: list[Task], column: str) -> None:
     size = max(args.tasks_per_step, 32 * job.WORLD_SIZE)
     for start in progress(range(0, len(tasks), size), "batches"):
         batch = dict(enumerate(tasks[start : start + size], start))
-        rates |= pass_rates_of(gather_groups(rollout(args, chat, engine, batch)))
+        rates |= pass_rates_of(gather_groups(scheduler.wait(rollout(args, engine, batch))))
     if job.RANK == 0:
         rows = [task.row | {column: rates.get(index)} for index, task in enumerate(tasks)]
         path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
@@ -591,12 +592,12 @@ def main(args: Args) -> None:
     run = Run(
         args,
         script=__file__,
-        task_file=tasks[0].file.path,
+        task_files=tasks[0].file.sources,
         data=(tasks,),  # a resume must find the same
         batch_size=args.tasks_per_step,
         max_steps=args.total_steps,
         max_items=args.max_items(len(tasks)),
-        fixed=["rho"],
+        fixed=["rho", *tasks[0].file.fixed_flags],
     )
     policy = load_policy(args)
     reference = load_reference(args, policy) if args.kl_coef else None
@@ -608,12 +609,12 @@ def main(args: Args) -> None:
     engine = start_engine(args, chat, policy, run.folder)
     sync_weights(args, engine, policy, run.step)
     feed = feeds.open_feed(
-        args, run, engine, policy, tasks, lambda batch: rollout(args, chat, engine, batch), selector.select
+        args, run, engine, policy, tasks, lambda batch: rollout(args, engine, batch), selector.select
     )
     alarms = health.Alarms(args, run, least_lag=int(args.overlap))
     if not run.resumed:
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, chat, engine, eval_sets))
+            run.record_evaluation(*evaluate(args, engine, eval_sets))
         run.log()
 
     feedback = []  # batches that the selector has yet to see
@@ -644,7 +645,7 @@ def main(args: Args) -> None:
         run.stop_clock()  # time/step leaves out what follows
 
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, chat, engine, eval_sets))
+            run.record_evaluation(*evaluate(args, engine, eval_sets))
         run.log()
         alarms.warn_if_stuck()
         alarms.stop_if_broken()

@@ -36,7 +36,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from runtime import adapters
 from runtime.chat.template import Chat, load_chat
 from runtime.chat.tool_formats import hermes_format
-from runtime.engine import client, colocated, feeds, resolve, rollouts, sampler, servers
+from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.contract import Limits, Task, TaskFile, read_tasks, split_tasks
@@ -215,7 +215,7 @@ def load_mail(args: Args, chat: Chat) -> tuple[Mailbox, TaskFile]:
     mailbox = open_mailbox(args.mailbox or "generated mail", args.mail_cache, mails, args.tsv_quotes)
     environment = functools.partial(Environment, mailbox=mailbox, max_turns=args.max_turns)
     limits = Limits(args.max_model_len, args.max_response_tokens, args.max_observation_tokens)
-    return mailbox, TaskFile(Path(__file__), environment, chat, hermes_format(chat), limits, lambda: rows)
+    return mailbox, TaskFile(Path(__file__), environment, chat, hermes_format(chat), limits, args, lambda: rows)
 
 
 def load_tasks(args: Args, file: TaskFile) -> tuple[list[Task], list[Task]]:
@@ -329,47 +329,49 @@ def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: 
 # ---- Rollout ----
 
 
-def play(args: Args, chat: Chat, task: Task, episode: Episode, sample: int, temperature: float) -> rollouts.Play:
-    """One episode. `play_all` answers each `yield` with what the engine sampled, which is never tokenised again."""
-    with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
-        episode.messages, episode.tokens = env.prompt()
+async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample: int, temperature: float) -> None:
+    """One episode. What the engine samples is never tokenised again. `env` has the task's own attributes too."""
+    async with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
+        episode.messages, episode.tokens = await env.prompt()
         for turn in range(args.max_turns):
             room, limit = episode.room(args.max_response_tokens, args.max_episode_tokens, args.max_model_len)
             if room <= 0:
                 episode.truncate(limit)
                 break
             seed = derive_seed(args.seed, episode.group, sample, turn)
-            completion = yield Request(episode.tokens, room, temperature, seed, episode.group)
-            reply = chat.decode(completion.text_tokens)
+            completion = await engine.sample(Request(episode.tokens, room, temperature, seed, episode.group))
+            completion, reply = env.read_reply(completion)  # an agent's `stop` may shorten it
             episode.add_turn(completion, reply)
             if not completion.finished:
-                env.own.step("")  # it costs as a malformed call, or rambling would be a free way to abstain
+                env.penalty = PENALTIES["no call"]  # or rambling would be a free way to abstain
                 episode.truncate(limit)
-                break
-            observation = env.step(reply)
+            observation = await env.step(reply, completion.finished)
             if observation is None:
                 break
-            episode.observe(observation, chat.follow_up(episode.tokens[-1], observation))
+            episode.observe(observation.messages, observation.tokens)
         else:
             episode.truncate("--max-turns")
-        episode.info["cited"] = env.own.problem.gold in env.own.sources
-        episode.info["malformed"] = env.own.penalty < 0
+        episode.info["cited"] = env.problem.gold in env.sources
+        episode.info["malformed"] = env.penalty < 0
         episode.info["outcome"] = "failure"  # unless the answer can be graded
-        episode.set_reward(env.reward())
-        episode.correct = env.correct
-        episode.info["outcome"] = env.own.outcome
+        episode.set_reward(await env.reward())
+        episode.correct = await env.is_correct()
+        episode.info["outcome"] = env.outcome
 
 
-def rollout(args: Args, chat: Chat, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> list[Episode]:
-    """Play this rank's share of `tasks`, which are keyed by the number of their group."""
+async def play_group(args: Args, engine: Engine, task: Task, group: int, greedy: bool) -> list[Episode]:
     temperature = 0.0 if greedy else args.temperature
-    episodes, plays = [], []
-    for group in own_groups(list(tasks), args.rollout):
-        for sample in range(1 if greedy else args.group_size):
-            episode = Episode(group)
-            episodes.append(episode)
-            plays.append(play(args, chat, tasks[group], episode, sample, temperature))
-    return rollouts.play_all(args, engine, episodes, plays)
+    episodes = [Episode(group) for _ in range(1 if greedy else args.group_size)]
+    plays = [play(args, engine, task, episode, sample, temperature) for sample, episode in enumerate(episodes)]
+    await engine.play_all(plays, args.concurrency)
+    await task.grade_group(episodes)  # if the task file has a function of that name
+    return episodes
+
+
+def rollout(args: Args, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> scheduler.Batch:
+    """Start to play this rank's share of `tasks`, which are keyed by the number of their group."""
+    groups = own_groups(list(tasks), args.rollout)
+    return scheduler.start_batch(args, [play_group(args, engine, tasks[group], group, greedy) for group in groups])
 
 
 # ---- Advantage, replay and loss ----
@@ -555,13 +557,8 @@ def warm_start(args: Args, policy: TokenLogprobs, tasks: list[Task]) -> None:
     optimizer = torch.optim.AdamW(models.trainable_parameters(policy), args.warm_start_learning_rate, fused=True)
     rng = random.Random(args.seed)
     for step in range(1, args.warm_start_steps + 1):
-        episodes = []
-        for task in rng.choices(tasks, k=args.warm_start_batch_size):
-            episode = Episode(group=0)
-            with task.open(episode) as env:
-                episode.messages, episode.tokens = env.prompt()
-                env.play_written(tools.scripted_replies(env.own, rng))
-            episodes.append(episode)
+        chosen = rng.choices(tasks, k=args.warm_start_batch_size)
+        episodes = [task.play_written(lambda own: tools.scripted_replies(own, rng)) for task in chosen]
         rows = build_rows(plain, [Item(episodes, advantages=[1.0] * len(episodes), version=0)], newest=[])
         loss = update(plain, policy, optimizer, rows)["loss"]
         say(f"warm start {step} of {args.warm_start_steps}, on {len(episodes)} scripted episodes: loss {loss:.3g}")
@@ -574,8 +571,8 @@ def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[
     return found | questions.outcome_metrics("reward", episodes)
 
 
-def evaluate(args: Args, chat: Chat, engine: Engine, tasks: list[Task]) -> tuple[dict[str, float], list[Episode]]:
-    groups = gather_groups(rollout(args, chat, engine, dict(enumerate(tasks)), greedy=True))
+def evaluate(args: Args, engine: Engine, tasks: list[Task]) -> tuple[dict[str, float], list[Episode]]:
+    groups = gather_groups(scheduler.wait(rollout(args, engine, dict(enumerate(tasks)), greedy=True)))
     episodes = [group[0] for group in groups]
     if judge_outage(episodes):
         return {}, episodes
@@ -622,7 +619,7 @@ def main(args: Args) -> None:
         warm_start(args, policy, tasks)
     engine = start_engine(args, chat, policy, run.folder)
     sync_weights(args, engine, policy, run.step)
-    feed = feeds.open_feed(args, run, engine, policy, tasks, lambda batch: rollout(args, chat, engine, batch))
+    feed = feeds.open_feed(args, run, engine, policy, tasks, lambda batch: rollout(args, engine, batch))
 
     def save() -> None:
         run.state["buffer"] = buffer.state()
@@ -637,7 +634,7 @@ def main(args: Args) -> None:
     alarms = health.Alarms(args, run, least_lag=int(args.overlap))
     if not run.resumed:
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, chat, engine, eval_tasks))
+            run.record_evaluation(*evaluate(args, engine, eval_tasks))
         run.log()
         stop_without_judge(run.evaluated)
 
@@ -667,7 +664,7 @@ def main(args: Args) -> None:
         run.stop_clock()  # time/step leaves out what follows
 
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, chat, engine, eval_tasks))
+            run.record_evaluation(*evaluate(args, engine, eval_tasks))
         run.log()
         alarms.warn_if_stuck()
         alarms.stop_if_broken()

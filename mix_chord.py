@@ -34,7 +34,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from runtime import adapters
 from runtime.chat import conversations, masking, row_meaning
 from runtime.chat.template import Chat, load_chat
-from runtime.engine import client, colocated, feeds, resolve, rollouts, sampler, servers
+from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing, ulysses
 from runtime.model.logprobs import TokenLogprobs
 from tasks import tool_calls
@@ -271,33 +271,35 @@ def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: 
 # ---- Rollout ----
 
 
-def play(args: Args, chat: Chat, task: Task, episode: Episode, sample: int, temperature: float) -> rollouts.Play:
-    """One episode, which is one reply. `play_all` answers the `yield` with what the engine sampled."""
-    with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
-        episode.messages, episode.tokens = env.prompt()
+async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample: int, temperature: float) -> None:
+    """One episode, which is one reply."""
+    async with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
+        episode.messages, episode.tokens = await env.prompt()
         room, limit = episode.room(args.max_response_tokens, None, args.max_model_len)
         seed = derive_seed(args.seed, episode.group, sample)
-        completion = yield Request(episode.tokens, room, temperature, seed, episode.group)
-        reply = chat.decode(completion.text_tokens)
+        completion = await engine.sample(Request(episode.tokens, room, temperature, seed, episode.group))
+        completion, reply = env.read_reply(completion)
         episode.add_turn(completion, reply)
-        if completion.finished:
-            env.step(chat.with_opened_thought(reply))
-        else:  # a reply that was cut off takes no action
+        if not completion.finished:
             episode.truncate(limit)
-        episode.set_reward(env.reward())
-        episode.correct = env.correct
+        await env.step(task.file.chat.with_opened_thought(reply), completion.finished)
+        episode.set_reward(await env.reward())
+        episode.correct = await env.is_correct()
 
 
-def rollout(args: Args, chat: Chat, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> list[Episode]:
-    """Play this rank's share of `tasks`, which are keyed by the number of their group."""
+async def play_group(args: Args, engine: Engine, task: Task, group: int, greedy: bool) -> list[Episode]:
     temperature = 0.0 if greedy else args.temperature
-    episodes, plays = [], []
-    for group in own_groups(list(tasks), args.rollout):
-        for sample in range(1 if greedy else args.group_size):
-            episode = Episode(group)
-            episodes.append(episode)
-            plays.append(play(args, chat, tasks[group], episode, sample, temperature))
-    return rollouts.play_all(args, engine, episodes, plays)
+    episodes = [Episode(group) for _ in range(1 if greedy else args.group_size)]
+    plays = [play(args, engine, task, episode, sample, temperature) for sample, episode in enumerate(episodes)]
+    await engine.play_all(plays, args.concurrency)
+    await task.grade_group(episodes)  # if the task file has a function of that name
+    return episodes
+
+
+def rollout(args: Args, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> scheduler.Batch:
+    """Start to play this rank's share of `tasks`, which are keyed by the number of their group."""
+    groups = own_groups(list(tasks), args.rollout)
+    return scheduler.start_batch(args, [play_group(args, engine, tasks[group], group, greedy) for group in groups])
 
 
 # ---- The mix ----
@@ -504,8 +506,8 @@ def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[
     return metrics.batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
 
 
-def evaluate(args: Args, chat: Chat, engine: Engine, tasks: list[Task]) -> tuple[dict[str, float], list[Episode]]:
-    groups = gather_groups(rollout(args, chat, engine, dict(enumerate(tasks)), greedy=True))
+def evaluate(args: Args, engine: Engine, tasks: list[Task]) -> tuple[dict[str, float], list[Episode]]:
+    groups = gather_groups(scheduler.wait(rollout(args, engine, dict(enumerate(tasks)), greedy=True)))
     episodes = [group[0] for group in groups]
     return metrics.eval_metrics(episodes), episodes
 
@@ -528,12 +530,12 @@ def main(args: Args) -> None:
     run = Run(
         args,
         script=__file__,
-        task_file=tasks[0].file.path,
+        task_files=tasks[0].file.sources,
         data=(tasks, experts),  # a resume must find the same
         batch_size=args.tasks_per_step,
         max_steps=args.total_steps,
         max_items=args.max_items(len(tasks)),
-        fixed=["require_think"],
+        fixed=["require_think", *tasks[0].file.fixed_flags],
     )
     policy = load_policy(args)
     reference = load_reference(args, policy) if args.kl_coef else None
@@ -543,11 +545,11 @@ def main(args: Args) -> None:
         run.restore(checkpoint.training_tensors(policy.model, optimizer))
     engine = start_engine(args, chat, policy, run.folder)
     sync_weights(args, engine, policy, run.step)
-    feed = feeds.open_feed(args, run, engine, policy, tasks, lambda batch: rollout(args, chat, engine, batch))
+    feed = feeds.open_feed(args, run, engine, policy, tasks, lambda batch: rollout(args, engine, batch))
     alarms = health.Alarms(args, run, least_lag=int(args.overlap))
     if not run.resumed:
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, chat, engine, eval_tasks))
+            run.record_evaluation(*evaluate(args, engine, eval_tasks))
         run.log()
 
     while run.next_step():
@@ -575,7 +577,7 @@ def main(args: Args) -> None:
         run.stop_clock()  # time/step leaves out what follows
 
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, chat, engine, eval_tasks))
+            run.record_evaluation(*evaluate(args, engine, eval_tasks))
         run.log()
         alarms.warn_if_stuck(learns_without_rewards=bool(shown))
         alarms.stop_if_broken()

@@ -22,7 +22,6 @@ its own.
 
 import contextlib
 import functools
-import itertools
 import math
 import random
 import statistics
@@ -38,9 +37,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from runtime import adapters
 from runtime.chat.template import Chat, load_chat
-from runtime.engine import client, colocated, resolve, rollouts, sampler, servers
+from runtime.engine import client, colocated, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing
 from runtime.model.logprobs import TokenLogprobs
+from tasks.contract import Worker
 from tasks.graph import planner, records
 from tasks.graph.questions import Rejected, Task, draw_tasks, generator_prompts, replay_program, similarity
 from tasks.graph.roles import FIXED_FLAGS, GeneratorFlags, generator_args, make_plan, steps_of_role
@@ -189,9 +189,14 @@ def generator_reward(args: Args, task: Task, episode: Episode, pass_rate: float,
     )
 
 
+def played_out(groups: list[list[Episode]]) -> list[Episode]:
+    """The episodes that await a reward. One that has failed has no record."""
+    return [episode for group in groups for episode in group if "final" in episode.info]
+
+
 def grade_answers(tasks: dict[int, Task], groups: list[list[Episode]], bonus: float = 0.0) -> list[list[Episode]]:
     """A wrong answer earns at most 0.2 and a right one at least 1. `bonus` anneals the pay for an efficient swarm."""
-    for episode in itertools.chain(*graded(groups)):
+    for episode in played_out(groups):
         # The executor's record: the last reply, the posted edges, the workers that posted any, and the turns in series.
         task, info = tasks[episode.group], episode.info
         hits = len(task.evidence.intersection(info["fetched"]))
@@ -222,7 +227,7 @@ def propose(args: Args, play: Play, prompts: dict[int, Task], samples: int, log:
         return max((similarity(task, other) for other in pool), default=0)
 
     valid: dict[str, Task] = {}  # by program, which is the final reply as it was written
-    for episode in itertools.chain(*graded(groups)):
+    for episode in played_out(groups):
         try:
             task = make_task(args, graph, episode.info["final"] or "")
             if nearest(task) >= args.duplicate_similarity:
@@ -380,48 +385,57 @@ def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: 
 # ---- Rollout ----
 
 
-def play_swarm(
-    args: Args, chat: Chat, swarm: Swarm, episode: Episode, sample: int, temperature: float
-) -> rollouts.Play:
+async def play_swarm(
+    args: Args, chat: Chat, engine: Engine, swarm: Swarm, episode: Episode, sample: int, temperature: float
+) -> None:
     """One episode. Each reply of each agent is a turn of it, with that agent's own context."""
-    for waiting in swarm.run():
-        speakers, requests = [], []
-        for agent in waiting:
-            prompt = context(chat, agent, len(agent.messages))
-            agent.messages.append({"role": "assistant", "content": ""})  # a reply that stays empty ends the agent
-            room = min(args.max_response_tokens, args.max_model_len - len(prompt))
-            if room <= 0:
-                episode.truncate("--max-model-len")
-                continue
-            seed = derive_seed(args.seed, episode.group, sample, swarm.number_of(agent), len(agent.messages))
-            speakers.append(agent)
-            requests.append(Request(prompt, room, temperature, seed, episode.group))
-        completions = yield requests
-        for agent, request, completion in zip(speakers, requests, completions, strict=True):
-            episode.add_call(request.prompt, completion, "")
-            agent.tokens = request.prompt + completion.tokens
-            if completion.finished:
-                agent.messages[-1]["content"] = chat.decode(completion.text_tokens)
-            elif request.max_tokens == args.max_response_tokens:
-                episode.truncate("--max-response-tokens")
-            else:
-                episode.truncate("--max-model-len")
-    swarm.record(episode)
+    waves = swarm.run()
+    async with Worker(episode, args, inline=args.debug) as worker:  # if the swarm raises or hangs, this episode fails
+        while waiting := await worker.call(next, waves, None):
+            speakers, requests = [], []
+            for agent in waiting:
+                prompt = context(chat, agent, len(agent.messages))
+                agent.messages.append({"role": "assistant", "content": ""})  # a reply that stays empty ends the agent
+                room = min(args.max_response_tokens, args.max_model_len - len(prompt))
+                if room <= 0:
+                    episode.truncate("--max-model-len")
+                    continue
+                seed = derive_seed(args.seed, episode.group, sample, swarm.number_of(agent), len(agent.messages))
+                speakers.append(agent)
+                requests.append(Request(prompt, room, temperature, seed, episode.group))
+            completions = await engine.sample_all(requests)
+            for agent, request, completion in zip(speakers, requests, completions, strict=True):
+                episode.add_call(request.prompt, completion, "")
+                agent.tokens = request.prompt + completion.tokens
+                if completion.finished:
+                    agent.messages[-1]["content"] = chat.decode(completion.text_tokens)
+                elif request.max_tokens == args.max_response_tokens:
+                    episode.truncate("--max-response-tokens")
+                else:
+                    episode.truncate("--max-model-len")
+        swarm.record(episode)
+
+
+async def play_group(
+    args: Args, chat: Chat, engine: Engine, task: Task, group: int, samples: int, greedy: bool
+) -> list[Episode]:
+    temperature = 0.0 if greedy else args.temperature
+    episodes = [Episode(group) for _ in range(samples)]
+    plays = []
+    for sample, episode in enumerate(episodes):
+        swarm = Swarm(args, task, derive_seed(0 if greedy else args.seed, group))
+        plays.append(play_swarm(args, chat, engine, swarm, episode, sample, temperature))
+    await engine.play_all(plays, args.concurrency)
+    return episodes
 
 
 def rollout(
     args: Args, chat: Chat, engine: Engine, tasks: dict[int, Task], samples: int, greedy: bool = False
-) -> list[Episode]:
-    """Play this rank's share of `tasks`, which are keyed by the number of their group."""
-    temperature = 0.0 if greedy else args.temperature
-    episodes, plays = [], []
-    for group in own_groups(list(tasks), args.rollout):
-        for sample in range(samples):
-            swarm = Swarm(args, tasks[group], derive_seed(0 if greedy else args.seed, group))
-            episode = Episode(group)
-            episodes.append(episode)
-            plays.append(play_swarm(args, chat, swarm, episode, sample, temperature))
-    return rollouts.play_all(args, engine, episodes, plays)
+) -> scheduler.Batch:
+    """Start to play this rank's share of `tasks`, which are keyed by the number of their group."""
+    groups = own_groups(list(tasks), args.rollout)
+    plays = [play_group(args, chat, engine, tasks[group], group, samples, greedy) for group in groups]
+    return scheduler.start_batch(args, plays)
 
 
 # ---- Advantage and loss ----
@@ -686,7 +700,8 @@ class Players:
                 self.in_engine = policy
         with self.run.timed("time/rollout"):
             greedy = player == "greedy answerer"
-            return gather_groups(rollout(self.roles[role], self.chat, self.engine, tasks, samples, greedy))
+            batch = rollout(self.roles[role], self.chat, self.engine, tasks, samples, greedy)
+            return gather_groups(scheduler.wait(batch))
 
     def train(self, role: str, groups: list[list[Episode]]) -> dict[str, float]:
         own = self.roles[role]

@@ -21,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import mix_chord as chord
 from benchmarks.lib.record import DATA, provenance, read_rows, report
 from runtime.chat.template import Chat
+from runtime.engine import scheduler
 from tasks.contract import Task, load_task_file
 from tasks.tool_calls import Call, parse_reply
 from utils import job
@@ -128,7 +129,6 @@ def main(args: Args) -> None:
     questions = {category: load_questions(args.data, category) for category in CATEGORIES}
     recipe = chord.Args(model=args.model, rollout=args.rollout, max_response_tokens=args.max_response_tokens)
     recipe.max_model_len = 4096 + args.max_response_tokens
-    recipe.rollout_timeout = None
     chord.resolve_args(recipe)
     file = load_task_file(
         recipe, chat, recipe.max_model_len, args.max_response_tokens, require_think=args.require_think
@@ -140,7 +140,7 @@ def main(args: Args) -> None:
     for category, rows in questions.items():
         rows = random.Random(0).sample(rows, min(args.limit or len(rows), len(rows)))
         tasks = [Task(file, as_row(row)) for row in rows]
-        episodes = chord.rollout(recipe, chat, engine, dict(enumerate(tasks)), greedy=True)
+        episodes = scheduler.wait(chord.rollout(recipe, engine, dict(enumerate(tasks)), greedy=True))
         errors = [episode.error for episode in episodes if episode.failed]
         require(not errors, f"{category}: {len(errors)} questions could not be asked: {errors[:1]}")
         calls = [parse_reply(episode.messages[-1]["content"], args.require_think) for episode in episodes]

@@ -7,7 +7,6 @@ The model's replies are scripted, so that every episode makes both calls. The re
 
 import sys
 import time
-import types
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import grpo_multistep as grpo
 from benchmarks.lib.record import provenance, report
+from benchmarks.lib.scripted import ScriptedEngine
 from runtime.chat.template import Chat
+from runtime.engine import scheduler
 from tasks.contract import Task, load_task_file
 from utils.errors import require
 from utils.lifetime import run_program
@@ -48,11 +49,11 @@ def main() -> None:
     chat = Chat(args.model)
     file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
     reply = '<tool_call>{"name": "wait", "arguments": {}}</tool_call>'
-    engine: Any = types.SimpleNamespace(version=0, generate=lambda requests: [chat.scripted(reply) for _ in requests])
+    engine: Any = ScriptedEngine(chat, reply)
     for name, seconds in (("warm-up", 0), ("instant tool", 0), ("tool of 1 s", 1)):
         tasks = {group: Task(file, {"seconds": seconds}) for group in range(4)}
         clock = Stopwatch()
-        episodes = grpo.rollout(args, chat, engine, tasks)
+        episodes = scheduler.wait(grpo.rollout(args, engine, tasks))
         result[name] = {"rollout seconds": clock.elapsed()}
         require([episode.reward for episode in episodes] == [2] * 32, "an episode did not make its two calls")
     del result["warm-up"]

@@ -20,22 +20,25 @@ from utils.errors import RunError, require
 from utils.files import open_text
 from utils.flags import NAMES_DATA, RunFlags
 from utils.job import say
+from utils.redaction import HIDDEN, hidden_command, hidden_flag
 
 Args = TypeVar("Args", bound=RunFlags)
 ROOT = Path(__file__).parents[1]
-NOT_SETTINGS = ("config", "resume", "inspect")  # these say how to start, not which experiment to run
+NOT_SETTINGS = ("config", "resume", "inspect", "debug")  # these say how to start, not which experiment to run
 LIMITS = {"total_steps", "epochs"}
 MAX_PRESET_CHARS = 1_000_000
 
 
 def parse_args(cls: type[Args], argv: list[str] | None = None) -> Args:
-    argv = sys.argv[1:] if argv is None else argv
+    if argv is None:
+        argv = sys.argv[1:]
+        sys.argv[1:] = hidden_command(argv)  # trackers record it
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--config")
     path = early.parse_known_args(argv)[0].config
     preset = _preset_values(cls, path) if path else {}
     if "--help" in argv or "-h" in argv:
-        _show_help(cls, preset)
+        _show_help(cls, {name: hidden_flag(name, value) for name, value in preset.items()})
     args = _parse(cls, argv, preset)
 
     given = preset.keys() | {_flag_name(word.partition("=")[0]) for word in argv if word.startswith("--")}
@@ -46,7 +49,10 @@ def parse_args(cls: type[Args], argv: list[str] | None = None) -> Args:
 def _parse(cls: type[Args], argv: list[str], defaults: dict[str, Any]) -> Args:
     args = tyro.cli(cls, args=argv, default=cls(**defaults))
     for name, annotation in flag_types(cls).items():
-        validate(annotation, vars(args)[name], "--" + name.replace("_", "-"))
+        flag, value = "--" + name.replace("_", "-"), vars(args)[name]
+        require(not HIDDEN.search(str(value)), f"{flag} had a secret, which was not stored: give {flag} again")
+        hidden_flag(name, value)
+        validate(annotation, value, flag)
     return args
 
 
@@ -95,6 +101,7 @@ def _preset_values(cls: Any, path: str) -> dict[str, Any]:
             value = str(as_written[key])  # the revision 1.10 is not the number 1.1
         if typing.get_origin(plain_types[name]) is tuple and isinstance(value, str | dict):
             value = [value if isinstance(value, str) else json.dumps(value)]
+        hidden_flag(name, value)  # before a message can show it
         values[name] = validate(types[name], value, f"{path}: {key}")
     return values
 
@@ -182,12 +189,9 @@ def read_preset(path: str) -> dict[Any, Any]:
 
 
 def settings(args: RunFlags) -> dict[str, Any]:
-    """The flags that describe the experiment, as plain JSON values."""
-    values = {}
-    for name, value in dataclasses.asdict(args).items():
-        if name not in NOT_SETTINGS:
-            values[name] = list(value) if isinstance(value, tuple) else value
-    return values
+    """The flags that describe the experiment, as plain JSON values, and without secrets."""
+    values = dataclasses.asdict(args)
+    return {name: hidden_flag(name, value) for name, value in values.items() if name not in NOT_SETTINGS}
 
 
 def as_yaml(values: dict[str, Any]) -> str:
@@ -197,7 +201,10 @@ def as_yaml(values: dict[str, Any]) -> str:
 
 
 def _literal(value: Any) -> Any:
-    """Escape `${`, and the backslashes before it, or it would be read back as a variable."""
+    """So that it reads back as it is. A secret that came from the environment comes from there again."""
     if isinstance(value, list):
         return [_literal(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)  # `${` and the backslashes before it
+    return HIDDEN.sub(lambda hidden: f"${{oc.env:{hidden[1]}}}" if hidden[1] else hidden[0], escaped)

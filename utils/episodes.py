@@ -8,6 +8,7 @@ from typing import Any
 
 from utils import job
 from utils.chat import Message
+from utils.redaction import hide
 
 _positions: list[int] = []
 
@@ -87,6 +88,21 @@ class Outage(RuntimeError):
     """What grades episodes has stopped working for all of them. The run saves, and stops."""
 
 
+class TaskError(Exception):
+    """A task's own code has raised `cause`, broken the contract, or run out of time. That fails its episode alone."""
+
+    def __init__(self, cause: BaseException, overdue: bool = False) -> None:
+        super().__init__(repr(cause))
+        self.cause, self.overdue = cause, overdue
+
+
+def checked_reward(value: Any) -> float | dict[str, float]:
+    """A number of any type, or named parts."""
+    if isinstance(value, dict):
+        return {str(name): _finite(part) for name, part in value.items()}
+    return _finite(value)
+
+
 def _finite(reward: Any) -> float:
     if isinstance(reward, str):
         raise TypeError(f"the reward is the text {reward[:40]!r}, not a number")
@@ -105,7 +121,7 @@ class Episode:
     tokens: list[int] = field(default_factory=list)  # prompt, then replies and observations in turn
     messages: list[Message] = field(default_factory=list)  # the same as text, for people to read
     turns: list[Turn] = field(default_factory=list)
-    reward: float = 0.0  # NaN where the episode failed
+    reward: float = math.nan  # until one is set, and where the episode failed
     correct: bool = False
     truncated: bool = False
     info: dict[str, Any] = field(default_factory=dict)  # what else a recipe records; it goes into the transcript
@@ -138,20 +154,29 @@ class Episode:
 
     def set_reward(self, value: Any) -> None:
         """A number of any type, or named parts that are summed."""
+        self.reward = 0.0
+        self.info.pop("rewards", None)
+        self.add_reward(value)
+
+    def add_reward(self, value: Any) -> None:
+        value = checked_reward(value)
         if isinstance(value, dict):
-            self.info["rewards"] = {str(name): _finite(part) for name, part in value.items()}
-            value = sum(self.info["rewards"].values())
-        self.reward = _finite(value)
+            parts = self.info.setdefault("rewards", {})
+            for name, part in value.items():
+                parts[name] = parts.get(name, 0.0) + part
+            value = sum(value.values())
+        self.reward += value
 
     def fail(self, error: BaseException) -> None:
         """The episode has no reward, and counts in no baseline or loss."""
         self.reward, self.correct = math.nan, False
         if error.args or not isinstance(error, NoReward):  # a reward of NaN speaks for itself
-            self.info["error"] = f"{type(error).__name__}: {error}"[:1000]
+            self.info["error"] = hide(f"{type(error).__name__}: {error}")[:1000]
         if isinstance(error, Outage):
             self.info["outage"] = True
-        if error.__traceback__ and not isinstance(error, NoReward | Outage):
-            self.info["traceback"] = "".join(traceback.format_exception(error))[-4000:]
+        has_a_place = error.__traceback__ or hasattr(error, "__notes__")
+        if has_a_place and not isinstance(error, NoReward | Outage):
+            self.info["traceback"] = hide("".join(traceback.format_exception(error)))[-4000:]
 
     def rows(self, **values: float | list[float]) -> list[Row]:
         """The sequences to train on, with a loss on sampled tokens alone. A list has one value for each turn.

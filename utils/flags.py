@@ -112,7 +112,16 @@ class ScheduleFlags:
 
 
 @dataclass
-class EngineFlags:
+class EpisodeFlags:
+    """The time that episodes may take."""
+
+    episode_timeout: PositiveFloat = 3600.0  # seconds that one batch of episodes may take
+    rollout_timeout: PositiveFloat | None = 600.0  # seconds for one episode's own code, sampling aside
+    debug: bool = False  # for breakpoint(): play one episode at a time, with neither limit
+
+
+@dataclass
+class EngineFlags(EpisodeFlags):
     """The engine that samples, and the sync of its weights."""
 
     rollout: Literal["auto", "colocate", "server", "transformers"] = "auto"  # sampler (auto: colocate if vLLM is there)
@@ -127,8 +136,6 @@ class EngineFlags:
     server_port: NonNegativeInt = 0  # port of the first server, with the others after it; 0 takes free ports
     sync_interval: PositiveInt = 1  # steps between weight syncs; an evaluation or a checkpoint also syncs
     sync_bucket_mb: PositiveInt = 512  # size of one NCCL broadcast to the servers
-    episode_timeout: PositiveFloat = 3600.0  # seconds that one batch of episodes may take
-    rollout_timeout: PositiveFloat | None = 600.0  # seconds for one episode's own code, sampling aside
     max_concurrent_episodes: PositiveInt | None = None  # most that a rank plays at once (default: 1024 an engine)
     sync_timeout: PositiveFloat = 1200.0  # seconds that a weight sync, or the start of the engines, may take
     max_logprob_gap: PositiveFloat | None = None  # on-policy gap for the alarm (default: 0.005 in fp32, else 0.1)
@@ -137,6 +144,8 @@ class EngineFlags:
     @property
     def concurrency(self) -> int:
         """The most episodes that a rank plays at once."""
+        if self.debug:
+            return 1
         return self.max_concurrent_episodes or 1024 * (len(self.server_url) or self.num_engines)
 
     @property
@@ -166,7 +175,7 @@ class SplitFlags(DataFlags):
 
 
 @dataclass
-class TaskFlags:
+class TaskFlags(EpisodeFlags):
     """The task file, and how its rows and the model's calls are read."""
 
     task: TaskName = "calculator"  # path of a task file, or the name of one in tasks/; see docs/own_task.md

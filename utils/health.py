@@ -74,6 +74,10 @@ class Alarms:
 
     def _obstacles(self, learns_without_rewards: bool) -> dict[str, str]:
         metrics, episodes = self.run.metrics, self.run.episodes
+        calls, errors = metrics.get("tools/calls", 0), metrics.get("tools/errors", 0)
+        if errors > calls / 2:  # the other obstacles would only follow from this one
+            seen = Counter(episode.info["tool_error"] for episode in episodes if "tool_error" in episode.info)
+            return {"tools": f"{errors} of {calls} tool calls failed, most often with: {seen.most_common(1)[0][0]}"}
         found = {}
         limits = [episode.limit for episode in episodes if episode.truncated]
         if len(limits) > len(episodes) / 2:

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from tqdm import tqdm
 
 from utils.errors import require
+from utils.redaction import hide
 
 T = TypeVar("T")
 RANK = int(os.environ.get("RANK", 0))
@@ -95,7 +96,8 @@ def sum_over_ranks(values: dict[str, float]) -> dict[str, float]:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that data and model output cannot drive the terminal."""
+    """Hide secrets. Spell out control characters, so that data and model output cannot drive the terminal."""
+    text = hide(text)
     return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 

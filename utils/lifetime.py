@@ -1,36 +1,92 @@
 """A recipe as a program: it ends promptly and with a cause, on an error, a signal or a missed deadline."""
 
+import atexit
 import contextlib
+import faulthandler
+import functools
 import io
+import itertools
+import json
 import os
-import select
+import resource
 import signal
+import subprocess
 import sys
 import threading
 import time
 import traceback
+import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
+import psutil
 import torch.distributed as dist
 import transformers
 
-from utils import job
+from utils import guard, job
 from utils.errors import RunError
+from utils.guard import STOP_SIGNALS
 from utils.job import printable
 
 on_abort: list[Callable[[], str]] = []  # each cleans something up and returns lines for the last message
 _aborting = threading.Lock()
-_threads_may_be_stuck = threading.Event()
+_deadline_numbers = itertools.count()
 EXIT_SECONDS = 10
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Pipes(NamedTuple):
+    """To the guard."""
+
+    messages: int
+    signals: int
+
+
+@functools.cache
+def _guard() -> _Pipes:
+    # Without a launcher the parent is a shell, and a run under nohup must outlive it.
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+    mark = f"CLEANRFT_RUN_{uuid.uuid4().hex}"
+    its_messages, messages = os.pipe()
+    its_signals, signals = os.pipe()
+    orders, its_orders = os.pipe()
+    arguments = json.dumps([os.getpid(), os.getppid() if launched else 0, mark, its_signals])
+    command = [sys.executable, "-P", guard.__file__, arguments]  # -P keeps utils/ off its import path
+    subprocess.run(
+        command, stdin=its_messages, stdout=its_orders, pass_fds=[its_signals], start_new_session=True, check=True
+    )
+    for descriptor in (its_messages, its_signals, its_orders):
+        os.close(descriptor)
+    os.environ[mark] = "1"
+    faulthandler.register(guard.SHOW_STACK, file=2, all_threads=False)
+    threading.Thread(target=_obey, args=(orders,), daemon=True).start()
+    return _Pipes(messages, signals)
+
+
+def _obey(orders: int) -> None:
+    with open(orders) as lines:
+        message, code = json.loads(lines.readline() or '["error: the run\'s guard process is gone", 1]')
+    is_signal = code > 128  # each rank gets it, and one message is enough
+    abort("" if is_signal and job.RANK > 0 else message, code)
+
+
+def _tell_guard(*message: object) -> None:
+    with contextlib.suppress(BrokenPipeError):  # `_obey` reports that
+        os.write(_guard().messages, json.dumps(message).encode() + b"\n")
+
+
+def _name_children() -> None:
+    """Once this process is gone, nothing shows whose they were."""
+    for child in psutil.Process().children():
+        _tell_guard("child", child.pid)
 
 
 def abort(message: str, code: int = 1) -> NoReturn:
     """End the process from any thread, even while the main one is stuck in a collective."""
     _aborting.acquire()  # never released: the first cause is the one reported
     try:
+        _tell_guard("ending")
+        _name_children()
         reports = [clean_up() for clean_up in reversed(on_abort)]
         if message:
             lines = [message] + [report for report in reports if report]
@@ -41,22 +97,20 @@ def abort(message: str, code: int = 1) -> NoReturn:
 
 @contextlib.contextmanager
 def deadline(seconds: float, what: str, flag: str) -> Iterator[None]:
-    timer = threading.Timer(seconds, abort, [f"error: {what} took more than {seconds:g} s ({flag})"])
-    timer.daemon = True
-    timer.start()
+    number = next(_deadline_numbers)
+    _tell_guard("deadline", number, time.monotonic() + seconds, f"error: {what} took more than {seconds:g} s ({flag})")
     try:
         yield
     finally:
-        timer.cancel()
+        _tell_guard("met", number)
 
 
-def expect_stuck_threads() -> None:
-    """At exit Python waits for most threads, and a hung tool may have started some. From now on, that wait is short."""
-    _threads_may_be_stuck.set()
-
-
-def _spare_forked_children() -> None:
-    """A child would inherit our handlers and wake-up descriptor, so a signal meant for it would end the run."""
+def _send_signals_to_the_guard() -> None:
+    """Python runs a handler only between the main thread's bytecodes, but writes to the wake-up descriptor at once."""
+    os.set_blocking(_guard().signals, False)
+    signal.set_wakeup_fd(_guard().signals)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
 
     def block() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # one may reach the child before `reset` has run
@@ -65,38 +119,21 @@ def _spare_forked_children() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def reset() -> None:
+        """A fork would inherit the handlers and the descriptor, so a signal meant for it would end the run."""
         signal.set_wakeup_fd(-1)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
+        _tell_guard("child", os.getpid())
         unblock()
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
 
 
-def _watch_signals_and_launcher() -> None:
-    """Python runs signal handlers only between the main thread's bytecodes, so a thread waits for them instead."""
-    signals, wakeup = os.pipe()
-    os.set_blocking(wakeup, False)
-    signal.set_wakeup_fd(wakeup)
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-    _spare_forked_children()
-    # Without a launcher the parent is a shell, and a run under nohup must outlive it.
-    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-    parent = os.getppid()
-
-    def watch() -> None:
-        while not launched or os.getppid() == parent:
-            ready, _, _ = select.select([signals], [], [], 0.5)
-            if not ready:
-                continue
-            number = os.read(signals, 1)[0]
-            if number in STOP_SIGNALS:
-                message = f"Stopped by {signal.Signals(number).name}." if job.RANK == 0 else ""
-                abort(message, 128 + number)
-        abort("error: the launcher is gone")
-
-    threading.Thread(target=watch, daemon=True).start()
+def _allow_many_connections() -> None:
+    """Each request in flight holds a descriptor, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _leave_ranks() -> None:
@@ -105,14 +142,17 @@ def _leave_ranks() -> None:
 
 
 def run_program(main: Callable[[], object]) -> None:
-    _watch_signals_and_launcher()
+    _send_signals_to_the_guard()
+    _allow_many_connections()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may not be UTF-8
     transformers.logging.disable_progress_bar()
     # At exit the newest finalizer runs first, and that of a colocated vLLM needs the process groups.
     weakref.finalize(run_program, _leave_ranks)
+    atexit.register(_name_children)
     try:
         main()
+        sys.stdout.flush()
     except RunError as error:
         if job.RANK > 0:
             time.sleep(10)  # rank 0 usually has the same message, and the launcher ends us once it has printed it
@@ -125,8 +165,7 @@ def run_program(main: Callable[[], object]) -> None:
         abort(f"error on rank {job.RANK}:\n{traceback.format_exc()}")
     if dist.is_initialized():
         dist.barrier()
-    if _threads_may_be_stuck.is_set():
-        sys.stdout.flush()
-        timer = threading.Timer(EXIT_SECONDS, abort, ["", 0])
-        timer.daemon = True
-        timer.start()
+    # Python would wait for the threads and processes that a task has left running.
+    timer = threading.Timer(EXIT_SECONDS, abort, ["", 0])
+    timer.daemon = True
+    timer.start()

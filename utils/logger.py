@@ -27,6 +27,7 @@ from utils.files import write_atomically
 from utils.flags import RunFlags
 from utils.job import say
 from utils.lifetime import on_abort
+from utils.redaction import hidden_command, hide_within
 from utils.trackers import Tracker
 
 CONSOLE = ("reward/mean", "loss", "grad_norm", "sampler/logprob_gap", "eval/accuracy", "eval/loss", "time/step")
@@ -63,7 +64,7 @@ class Logger:
         first_step: int,
         total_steps: int,
         script: str,
-        task_file: Path | None = None,
+        task_files: dict[str, Path] | None = None,
     ) -> None:
         """What the folder's logs hold from `first_step` on is dropped: those steps are about to run again."""
         self.folder = folder
@@ -73,7 +74,7 @@ class Logger:
         self.trackers: list[Tracker] = []
         if job.RANK > 0:
             return
-        run = record_start(folder, _edited_files(script, task_file), first_step)
+        run = record_start(folder, _edited_files(script, task_files or {}), first_step)
         write_atomically(folder / "config.yaml", as_yaml(settings(args)))
         for name in ("metrics.jsonl", "samples.jsonl", "extremes.jsonl"):
             _truncate(folder / name, first_step)
@@ -114,6 +115,7 @@ class Logger:
         if job.RANK > 0:
             return
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        samples, extremes = hide_within([samples, list(extremes)])  # a task may put a secret into a message
         _append(self.folder / "samples.jsonl", [{"step": step} | sample for sample in samples])
         if extremes:
             _append(self.folder / "extremes.jsonl", [{"step": step} | episode for episode in extremes])
@@ -242,20 +244,20 @@ def record_start(folder: Path, files: dict[str, Path], first_step: int) -> dict[
             (copies / name).write_bytes(content)
             if name in before:
                 say(f"resume: {path} has been edited; going on with it, and keeping a copy in {copies}")
-    start = {"step": first_step, "command": shlex.join(sys.orig_argv), "commit": _commit(), "versions": versions}
+    command = shlex.join(hidden_command(sys.orig_argv))
+    start = {"step": first_step, "command": command, "commit": _commit(), "versions": versions}
     run["starts"].append(start | {"hardware": hardware(), "ranks": job.WORLD_SIZE, "source": digests})
-    write_atomically(folder / "run.json", json.dumps(run, indent=1))
+    write_atomically(folder / "run.json", json.dumps(hide_within(run), indent=1))  # earlier releases stored secrets
     return run
 
 
-def _edited_files(script: str, task_file: Path | None) -> dict[str, Path]:
+def _edited_files(script: str, task_files: dict[str, Path]) -> dict[str, Path]:
     """By their names in source/."""
     files = {Path(script).name: Path(script)}
     main = sys.modules["__main__"]
     if main.__spec__ is None and sys.argv[0].endswith(".py"):  # a script, which may wrap the recipe
         files[Path(sys.argv[0]).name] = Path(getattr(main, "__file__", ""))
-    if task_file:
-        files[f"tasks/{task_file.name}"] = task_file
+    files |= {f"tasks/{name}": path for name, path in task_files.items()}
     files["cleanrft.json"] = ROOT / "cleanrft.json"  # the version that a copy came from
     return {name: path for name, path in files.items() if path.is_file()}
 

@@ -25,6 +25,7 @@ def batch_metrics(groups: list[list[Episode]], step: int, in_loss: int) -> dict[
         "episodes/turns": fmean(len(episode.turns) for episode in episodes),
         "episodes/truncated": fmean(episode.truncated for episode in episodes),
         "episodes/failed": sum(episode.failed for episode in episodes),
+        "episodes/hung": sum("hung" in episode.info for episode in episodes),
         "episodes/discarded": 1 - in_loss / len(episodes),
         "groups/flat": (len(groups) - varied_groups) / len(groups),
         "groups/sampled": len(groups),

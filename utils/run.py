@@ -18,6 +18,7 @@ from utils.errors import RunError, require
 from utils.flags import ScheduleFlags, TrainFlags
 from utils.job import say
 from utils.logger import Logger, claim_folder, last_logged_step
+from utils.redaction import hidden_flag
 from utils.seeds import derive_seed, seed_everything, shuffled_index
 
 T = TypeVar("T")
@@ -36,10 +37,10 @@ class Run:
         batch_size: int = 1,
         max_steps: int | None = None,
         max_items: float = math.inf,
-        task_file: Path | None = None,
+        task_files: dict[str, Path] | None = None,
         fixed: Collection[str] = (),
     ) -> None:
-        """A resume may change neither the `repr` of `data` nor the flags in `fixed`. The two files are copied."""
+        """A resume may change neither the `repr` of `data` nor the flags in `fixed`. The source files are copied."""
         self.args, self.batch_size = args, batch_size
         self.max_steps = math.inf if max_steps is None else max_steps
         self.max_cursor = max_items
@@ -55,6 +56,7 @@ class Run:
         self.resumed = newest is not None
         if newest:
             path, stored = newest
+            stored["settings"] = {name: hidden_flag(name, value) for name, value in stored["settings"].items()}
             migration.upgrade(stored, identity, data)
             unchanging = [*ALWAYS_FIXED, *fixed]
             if args.lora_rank:  # a checkpoint holds only the adapters
@@ -68,7 +70,7 @@ class Run:
 
         self._protect_final_model()
         first_step = self.step + 1 if self.resumed else 0
-        self.logger = Logger(self.folder, args, first_step, self.planned_steps, script, task_file)
+        self.logger = Logger(self.folder, args, first_step, self.planned_steps, script, task_files)
         self.shown_traceback = False
         self.evaluated: list[Episode] = []
         self._begin_step()
@@ -185,6 +187,8 @@ class Run:
         failures = [episode for episode in episodes if episode.failed]
         if failures:
             say(f"warning: {len(failures)} of {len(episodes)} episodes failed, and {outcome}: {failures[0].error}")
+        if hung := sum("hung" in episode.info for episode in episodes):
+            say(f"warning: the code of {hung} episodes could not be ended, and stays behind until the run ends")
         tracebacks = [episode.info["traceback"] for episode in failures if "traceback" in episode.info]
         if tracebacks and not self.shown_traceback:
             say(tracebacks[0])

@@ -12,7 +12,6 @@ import os
 import random
 import statistics
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -21,6 +20,7 @@ from benchmarks.lib import random_reward
 from benchmarks.lib.record import Workload, forward_flops, read_rows, time_trl, trl_settings, write_jsonl
 from cleanrft.runs import read_metrics
 from runtime.chat.template import Chat
+from runtime.engine import scheduler
 from runtime.model import export
 from tasks import calculator
 from tasks.contract import Task, TaskFile, load_task_file
@@ -94,13 +94,14 @@ def run_cleanrft(args: Workload, folder: Path) -> dict[str, Any]:
 def play_in_trl(recipe: grpo.Args, file: TaskFile, prompts: list[Prompt], trainer: Any) -> dict[str, Any]:
     """TRL's `rollout_func`: the recipe's loop over turns, on TRL's own sampler."""
 
-    def generate(requests: list[Request]) -> list[Completion]:
-        replies, *_ = trainer._generate_single_turn([request.prompt for request in requests], None, {}, 1)
-        return [Completion(reply, [0.0] * len(reply), reply[-1] in file.chat.stop_ids) for reply in replies]
+    class TrlSampler(scheduler.BatchEngine):
+        def generate(self, requests: list[Request]) -> list[Completion]:
+            replies, *_ = trainer._generate_single_turn([request.prompt for request in requests], None, {}, 1)
+            return [Completion(reply, [0.0] * len(reply), reply[-1] in file.chat.stop_ids) for reply in replies]
 
-    engine: Any = SimpleNamespace(generate=generate, version=0)
+    engine: Any = TrlSampler()
     tasks = [Task(file, random_reward.make_row(prompt, has_calculator=True)) for prompt in prompts[::GROUP]]
-    episodes = grpo.rollout(recipe, file.chat, engine, dict(enumerate(tasks)))
+    episodes = scheduler.wait(grpo.rollout(recipe, engine, dict(enumerate(tasks))))
     rows = [row for episode in episodes for row in episode.rows()]
     spans = [(row, range(row.trained[0], row.trained[-1] + 1)) for row in rows]
     return {

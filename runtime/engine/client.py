@@ -1,18 +1,19 @@
 """A stand-in for an in-process vLLM that talks to vLLM servers. Only rank 0 samples and sends weights."""
 
+import asyncio
 import contextlib
+import json
 import socket
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from typing import Any
 from urllib.parse import urlsplit
 
-import requests as http
 import torch
 
+from runtime.engine import scheduler
 from runtime.engine.servers import free_port
 from runtime.engine.vllm_worker import incomplete_sync
 from utils import job
@@ -30,21 +31,19 @@ class PassingError(RunError):
 
 
 class IdleClock:
-    """Counts the seconds in which no thread is inside `busy()`."""
+    """Counts the seconds in which no request is inside `busy()`."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.workers = 0
+        self.requests = 0
         self.seconds = 0.0
         self.last_change = time.perf_counter()
 
-    def _change(self, workers: int) -> None:
-        with self.lock:
-            now = time.perf_counter()
-            if self.workers == 0:
-                self.seconds += now - self.last_change
-            self.workers += workers
-            self.last_change = now
+    def _change(self, requests: int) -> None:
+        now = time.perf_counter()
+        if self.requests == 0:
+            self.seconds += now - self.last_change
+        self.requests += requests
+        self.last_change = now
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -54,43 +53,44 @@ class IdleClock:
         finally:
             self._change(-1)
 
-    def read(self) -> float:
+    async def read(self) -> float:
         """Since the last reading."""
         self._change(0)
-        with self.lock:
-            seconds, self.seconds = self.seconds, 0.0
+        seconds, self.seconds = self.seconds, 0.0
         return seconds
 
 
-class ServerClient:
+class ServerClient(scheduler.Engine):
     """Also the `WeightSource` and the `VLLMWeightSyncClient` that vLLM's sender expects."""
 
     def __init__(self, shapes: dict[str, torch.Size], dtype: str, stop_ids: list[int]) -> None:
+        super().__init__()
         self.shapes, self.dtype, self.stop_ids = shapes, getattr(torch, dtype), stop_ids
-        self.pool = ThreadPoolExecutor(MAX_REQUESTS_IN_FLIGHT)
-        self.control_pool = ThreadPoolExecutor(MAX_REQUESTS_IN_FLIGHT)  # never queued behind samples
         self.weights: Iterable[tuple[str, torch.Tensor]] = ()
-        self.version = 0
         self.urls: list[str] = []  # only the first rank connects
         self.idle_clocks: dict[str, IdleClock] = defaultdict(IdleClock)  # by URL
+        self.in_flight: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT))
 
-    def _call(self, url: str, route: str, body: Any = None, method: str = "POST") -> Any:
-        try:
-            with http.Session() as session:
-                session.trust_env = False  # a proxy meant for the internet must not get these
-                response = session.request(method, f"{url}/{route}", json=body)
-        except http.RequestException as error:
+    async def _call(self, url: str, route: str, body: Any = None, method: str = "POST") -> Any:
+        import aiohttp
+
+        try:  # aiohttp ignores a proxy in the environment, which is meant for the internet
+            async with aiohttp.request(
+                method, f"{url}/{route}", json=body, timeout=aiohttp.ClientTimeout()
+            ) as response:
+                text = await response.text(errors="replace")
+        except aiohttp.ClientError as error:
             raise PassingError(f"the vLLM server at {url} did not answer /{route}: {error}") from error
         if not response.ok:
-            hint = " (start it with `python -m utils.serve`)" if response.status_code == 404 else ""
-            kind = PassingError if response.status_code == 429 or response.status_code >= 500 else RunError
-            raise kind(f"the vLLM server at {url} refused /{route}{hint}: {response.text[:500]}")
-        return response.json() if response.content else None
+            hint = " (start it with `python -m utils.serve`)" if response.status == 404 else ""
+            kind = PassingError if response.status == 429 or response.status >= 500 else RunError
+            raise kind(f"the vLLM server at {url} refused /{route}{hint}: {text[:500]}")
+        return json.loads(text) if text else None
 
     def _call_all(self, route: str, bodies: list[Any] | None = None, method: str = "POST") -> list[Any]:
         """At once, because the servers meet in a collective."""
         pairs = zip(self.urls, bodies or [None] * len(self.urls), strict=True)
-        calls = [self.control_pool.submit(self._call, url, route, body, method) for url, body in pairs]
+        calls = [scheduler.submit(self._call(url, route, body, method)) for url, body in pairs]
         for call in as_completed(calls):
             if call.exception():  # raising would not free the thread that waits for this server in the collective
                 abort(f"error: {call.exception()}")
@@ -101,12 +101,11 @@ class ServerClient:
         from vllm.distributed.weight_transfer import nccl_engine
 
         self.urls = [url.rstrip("/").removesuffix("/v1") for url in urls]
-        self.pool = ThreadPoolExecutor(MAX_REQUESTS_IN_FLIGHT * len(self.urls))
         for url in self.urls:
             say(f"Waiting for the vLLM server at {url}")
             while True:
                 try:
-                    self._call(url, "health", method="GET")
+                    scheduler.submit(self._call(url, "health", method="GET")).result()
                     break
                 except RunError:
                     time.sleep(0.5)
@@ -129,31 +128,32 @@ class ServerClient:
             probe.connect(((remote or addresses)[0], 1))
             return probe.getsockname()[0]
 
-    def generate(self, requests: list[Request]) -> list[Completion]:
-        return list(self.pool.map(self._complete, requests))
-
     def idle_seconds(self) -> float:
         """For how long the average server has had no request, since the last call."""
-        return sum(self.idle_clocks[url].read() for url in self.urls) / max(len(self.urls), 1)
+        seconds = [scheduler.submit(self.idle_clocks[url].read()).result() for url in self.urls]
+        return sum(seconds) / max(len(seconds), 1)
 
-    def _complete(self, request: Request) -> Completion:
+    async def sample(self, request: Request) -> Completion:
         """A request has a seed, so a repeat draws what the first try would have."""
         for seconds in RETRY_SECONDS:
             try:
-                return self._try_to_complete(request)
+                return await self._try_to_sample(request)
             except PassingError as error:
-                time.sleep(seconds)
+                await asyncio.sleep(seconds)
                 say(f"warning: repeating a request, since {error}")
-        return self._try_to_complete(request)
+        return await self._try_to_sample(request)
 
-    def _try_to_complete(self, request: Request) -> Completion:
+    async def _try_to_sample(self, request: Request) -> Completion:
         url = self.urls[request.group % len(self.urls)]
         body = {"prompt": request.prompt, "return_token_ids": True} | request.sampling_params(self.stop_ids)
-        with self.idle_clocks[url].busy():
-            choice = self._call(url, "v1/completions", body)["choices"][0]
+        async with self.in_flight[url]:
+            version = self.version  # a sync may come before the reply
+            with self.idle_clocks[url].busy():
+                (choice,) = (await self._call(url, "v1/completions", body))["choices"]
         if choice["finish_reason"] not in ("stop", "length"):
             raise PassingError(f"the vLLM server at {url} aborted a request")
-        return Completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"] == "stop")
+        finished = choice["finish_reason"] == "stop"
+        return Completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], finished, version)
 
     # ---- The steps of a weight sync. Every rank calls them, and only the first talks to the servers. ----
 

@@ -1,11 +1,13 @@
 """Sampling from a vLLM in this process. The recipe builds it, and loads weights into it."""
 
+import asyncio
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+from runtime.engine import scheduler
 from runtime.engine.vllm_worker import incomplete_sync, unloaded_layers
 from utils import job
 from utils.episodes import Completion, Request
@@ -33,29 +35,24 @@ def _spare_the_trainer(model: Any) -> None:
             type(module).do_not_compile = True  # the engine's instance keeps its own
 
 
-class ColocatedEngine:
+class ColocatedEngine(scheduler.Engine):
     def __init__(self, llm: Any, stop_ids: list[int]) -> None:
+        super().__init__()
         if _trainer_threads:
             torch.set_num_threads(_trainer_threads.pop())  # vLLM's GPU worker has changed it
         llm.apply_model(_spare_the_trainer)
         self.llm = llm
         self.stop_ids = stop_ids
         self.asleep = False
-        self.version = 0
         self.submitted = 0
+        self.running: dict[str, asyncio.Future[Completion]] = {}  # by ticket
         self.unloaded: list[str] = []
 
-    def generate(self, requests: list[Request]) -> list[Completion]:
-        from vllm import SamplingParams
+    async def sample(self, request: Request) -> Completion:
+        return await scheduler.in_main_thread(self._complete(request))
 
-        self.wake(["weights", "kv_cache"])
-        prompts = [{"prompt_token_ids": request.prompt} for request in requests]
-        params = [SamplingParams(**request.sampling_params(self.stop_ids)) for request in requests]
-        results = self.llm.generate(prompts, params, use_tqdm=False)
-        return [_completion(result.outputs[0]) for result in results]
-
-    def submit(self, request: Request) -> str:
-        """Add a request to those that `step` works on. Returns its ticket."""
+    async def _complete(self, request: Request) -> Completion:
+        """vLLM takes a new request between any two decoding steps, so no episode waits for another's turn."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         self.wake(["weights", "kv_cache"])
@@ -63,16 +60,20 @@ class ColocatedEngine:
         ticket = f"turn-{self.submitted}"
         params = SamplingParams(**request.sampling_params(self.stop_ids), output_kind=RequestOutputKind.FINAL_ONLY)
         self.llm.llm_engine.add_request(ticket, {"prompt_token_ids": request.prompt}, params)
-        return ticket
+        if not self.running:
+            self.decoding = asyncio.create_task(self._decode())
+        completion = self.running[ticket] = asyncio.get_running_loop().create_future()
+        await asyncio.wait([completion, self.decoding], return_when=asyncio.FIRST_COMPLETED)
+        if not completion.done():
+            await self.decoding  # raises the engine's error
+        return completion.result()
 
-    def step(self) -> dict[str, Completion]:
-        """One decoding step. Returns what it has finished, by ticket."""
-        finished = {}
-        for result in self.llm.llm_engine.step():
-            if result.finished:
-                finished[result.request_id] = _completion(result.outputs[0])
-                finished[result.request_id].version = self.version
-        return finished
+    async def _decode(self) -> None:
+        while self.running:
+            await asyncio.sleep(0)  # lets new requests in
+            for result in self.llm.llm_engine.step():
+                if result.finished:
+                    self.running.pop(result.request_id).set_result(_completion(result.outputs[0], self.version))
 
     def sleep(self, keep_weights: bool) -> None:
         """Give the GPU memory back. Weights that are kept wait in host memory."""
@@ -99,7 +100,7 @@ class ColocatedEngine:
             self.llm.apply_model(repack)
 
 
-def _completion(output: Any) -> Completion:
+def _completion(output: Any, version: int) -> Completion:
     tokens = list(output.token_ids)
     logprobs = [candidates[token].logprob for token, candidates in zip(tokens, output.logprobs, strict=True)]
-    return Completion(tokens, logprobs, finished=output.finish_reason == "stop")
+    return Completion(tokens, logprobs, output.finish_reason == "stop", version)

@@ -1,13 +1,13 @@
 """Each step's groups of episodes: sampled in lock step, one batch ahead, or by servers that never pause."""
 
-import concurrent.futures
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from runtime.engine import scheduler
 from runtime.engine.client import ServerClient
+from runtime.engine.scheduler import Batch
 from runtime.model import ulysses
 from runtime.model.logprobs import TokenLogprobs
 from runtime.model.packing import pack
@@ -17,7 +17,7 @@ from utils.job import say
 from utils.run import Run
 from utils.seeds import derive_seed, shuffled_index
 
-Rollout = Callable[[dict[int, Any]], list[Episode]]  # plays tasks that are keyed by the number of their group
+Rollout = Callable[[dict[int, Any]], Batch]  # starts to play tasks that are keyed by the number of their group
 Choice = Callable[[int, int], list[int]]  # given how many tasks were drawn before and a count, gives their indices
 BUFFERED_STEPS = 3  # no work starts while this many steps' worth has finished: it would only grow stale
 PROBE_PROMPT_TOKENS, PROBE_TOKENS = 64, 8
@@ -29,14 +29,10 @@ class FeedFlags(Protocol):
     overlap: bool
     free_running: bool
     max_staleness: int
-    group_size: int
     updates_per_batch: int
     temperature: float
     max_model_len: int
     microbatch_tokens: int
-
-    @property
-    def concurrency(self) -> int: ...
 
 
 def open_feed(
@@ -65,8 +61,7 @@ class Feed:
         self.waiting = {int(group): index for group, index in run.state.get("waiting", {}).items()}
         self.taken: dict[int, int] = {}
         run.state["waiting"] = self.waiting
-        self.background = ThreadPoolExecutor(1)
-        self.started: Future[list[Episode]] | None = None
+        self.started: Batch | None = None
 
     def _shuffled(self, first: int, count: int) -> list[int]:
         seed = self.run.args.seed
@@ -95,7 +90,7 @@ class Feed:
 
     def _episodes(self, count: int | None) -> list[Episode]:
         started, self.started = self.started, None
-        return started.result() if started else self.rollout(self.tasks_of(self.draw(count)))
+        return scheduler.wait(started or self.rollout(self.tasks_of(self.draw(count))))
 
     def look_ahead(self, count: int | None = None) -> None:
         """Draw the next step's tasks. With `--overlap`, play them in the background."""
@@ -103,12 +98,12 @@ class Feed:
             return
         groups = self.draw(count)
         if self.args.overlap:
-            self.started = self.background.submit(self.rollout, self.tasks_of(groups))
+            self.started = self.rollout(self.tasks_of(groups))
 
     def wait(self) -> None:
         """For what `look_ahead` started, so that its episodes keep one version of the weights."""
         if self.started:
-            self.started.result()
+            scheduler.wait(self.started)
 
     def take_back(self) -> None:
         """Forget a step that has not trained yet, so that a resume plays its tasks again."""
@@ -118,7 +113,7 @@ class Feed:
 
 class Flight(NamedTuple):
     deadline: int
-    episodes: Future[list[Episode]]
+    episodes: Batch
 
 
 class FreeRunningFeed(Feed):
@@ -144,7 +139,6 @@ class FreeRunningFeed(Feed):
         super().__init__(args, run, engine, tasks, rollout, choose)
         self.policy = policy
         self.flights: dict[int, Flight] = {}  # by group, the earliest deadline first
-        self.players = ThreadPoolExecutor(max(args.concurrency // args.group_size, 1))
         self.probe_prompt: list[int] = []
         steps = self.args.max_staleness
         updates = (steps + 1) * self.args.updates_per_batch - 1
@@ -156,10 +150,10 @@ class FreeRunningFeed(Feed):
     def take(self, count: int | None = None) -> list[list[Episode]]:
         in_sync = self.engine.version == self.run.step - 1
         probes = in_sync and self.probe_prompt and "sampler/sync_gap" not in self.run.metrics
-        probe = self.background.submit(self._sample_probe) if probes else None
+        probe = scheduler.submit(self._sample_probe()) if probes else None
         groups = super().take(count)
         if probe:
-            self.run.record({"sampler/sync_gap": self._gap(job.gather(probe.result()))})
+            self.run.record({"sampler/sync_gap": self._gap(job.gather(scheduler.wait(probe)))})
         if groups and (episode := first_sampled(groups)).turns:
             turn = episode.turns[0]
             self.probe_prompt = episode.through(turn)[: min(turn.start, PROBE_PROMPT_TOKENS)]
@@ -176,7 +170,7 @@ class FreeRunningFeed(Feed):
         deadline = self.engine.version + 1 + self.args.max_staleness
         unstarted = [group for group in drawn if group not in self.flights]
         for group in unstarted[: max(wanted - len(self.flights), 0)]:
-            self.flights[group] = Flight(deadline, self.players.submit(self.rollout, self.tasks_of([group])))
+            self.flights[group] = Flight(deadline, self.rollout(self.tasks_of([group])))
         before = self.run.clock.elapsed()
         picked = self._wait_for(count)
         self.run.add("time/trainer_idle", self.run.clock.elapsed() - before)
@@ -213,18 +207,17 @@ class FreeRunningFeed(Feed):
             all_fit = all(place < self._room(flight.deadline) for place, flight in enumerate(others))
             if len(picked) == count and all_fit:
                 return picked
-            running = [flight.episodes for group, flight in self.flights.items() if group not in finished]
-            concurrent.futures.wait(running, return_when=concurrent.futures.FIRST_COMPLETED)
+            scheduler.wait_for_any(flight.episodes for group, flight in self.flights.items() if group not in finished)
 
     # ---- Stale samples cannot tell a broken sync from their lag, so each server samples a few fresh tokens. ----
 
-    def _sample_probe(self) -> list[Row]:
+    async def _sample_probe(self) -> list[Row]:
         prompt, seed = self.probe_prompt, derive_seed("probe", self.run.step)
         room = min(PROBE_TOKENS, self.args.max_model_len - len(prompt))
         servers = range(len(self.engine.urls))
         requests = [Request(prompt, room, self.args.temperature, seed + server, server) for server in servers]
         rows = []
-        for completion in self.engine.generate(requests):
+        for completion in await self.engine.sample_all(requests):
             tokens = prompt + completion.tokens
             rows.append(make_row(tokens, list(range(len(prompt), len(tokens))), logprob=completion.logprobs))
         return rows

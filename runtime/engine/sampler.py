@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from runtime.adapters import base_model
+from runtime.engine.scheduler import BatchEngine
 from runtime.model.hardware import best_attention
 from runtime.model.logprobs import additive, dense_mask, sdpa, use_attention
 from runtime.model.packing import build_tree, common_prefix, split
@@ -60,9 +61,10 @@ def draw(logits: torch.Tensor, temperatures: list[float], uniforms: list[float])
     return list(zip(chosen[:, 0].tolist(), logprobs.gather(1, chosen)[:, 0].tolist(), strict=True))
 
 
-class TransformersSampler:
+class TransformersSampler(BatchEngine):
     def __init__(self, model: str, dtype: str, stop_ids: list[int], tree_limit: float) -> None:
         """`tree_limit` is the trainer's, which the check at the start has proved."""
+        super().__init__()
         model = base_model(model)
         config = transformers.AutoConfig.from_pretrained(model)
         self.attention = best_attention(config, dtype, card=None)  # FlexAttention would compile for each step's shape
@@ -75,7 +77,7 @@ class TransformersSampler:
         for layer in self.model.modules():
             if job.DEVICE.type == "cpu" and type(layer) is torch.nn.Linear:
                 layer.forward = functools.partial(weight_first_linear, layer)  # type: ignore[assignment]
-        self.stop_ids, self.tree_limit, self.version = stop_ids, tree_limit, 0
+        self.stop_ids, self.tree_limit = stop_ids, tree_limit
         self.cache: Any = None
         self.cached: list[tuple[list[int], list[int]]] = []  # the last tree's sequences, and their slots in the cache
 

@@ -34,7 +34,7 @@ class MicroBatch(NamedTuple):
     values: dict[str, torch.Tensor]  # each [trained], in the order of `tree.targets`
 
 
-def common_prefix(a: list[int], b: list[int]) -> int:
+def common_prefix(a: list[int] | str, b: list[int] | str) -> int:
     length = min(len(a), len(b))
     start = 0
     while start < length and a[start : start + COMPARED_AT_ONCE] == b[start : start + COMPARED_AT_ONCE]:

@@ -5,5 +5,6 @@ from tasks.contract.loading import load_task_file
 from tasks.contract.reading import read_tasks
 from tasks.contract.splits import split_tasks
 from tasks.contract.task_file import Task, TaskFile
+from tasks.contract.worker import Worker
 
-__all__ = ["Limits", "Task", "TaskFile", "load_task_file", "read_tasks", "split_tasks"]
+__all__ = ["Limits", "Task", "TaskFile", "Worker", "load_task_file", "read_tasks", "split_tasks"]

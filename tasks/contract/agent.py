@@ -1,36 +1,30 @@
 """An agent written against the OpenAI client, as a task: `Environment.run(self, client)`.
 
-Each episode has a Chat Completions endpoint of its own on loopback. The agent's calls become the episode's turns, so
-the run's engine samples them with the run's settings, and sampled tokens are kept.
+The agent's calls become the episode's turns, so the run's engine samples them with the run's settings, and sampled
+tokens are kept.
 """
 
+import bisect
+import dataclasses
 import inspect
 import json
-import queue
-import secrets
-import threading
-from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
-from runtime.chat.conversations import read_message
+from runtime.chat.template import TemplateRefusal
 from runtime.chat.tool_formats import Schema
-from tasks.contract.environment import TaskEnvironment
+from tasks.contract.endpoint import AgentCall, Line, Response, read_agents_message, refusal
+from tasks.contract.environment import Observation, TaskEnvironment
+from tasks.contract.worker import unwrapped
 from utils.chat import Message
-from utils.errors import require
+from utils.data import UnusableRow
+from utils.episodes import Completion, TaskError
+from utils.errors import RunError
 
-Response = tuple[int, dict[str, Any]]  # an HTTP status and its body
-
-
-@dataclass
-class AgentCall:
-    messages: list[Message]
-    tools: list[Schema]
-    response: queue.SimpleQueue[Response] = field(default_factory=queue.SimpleQueue)
+MAX_REFUSALS = 3  # of calls that are no shorter than the one before; an agent that goes on after them is ended
 
 
-@dataclass
-class Context:
+class Context(NamedTuple):
     """A call and its reply. A later call that begins with both continues these very tokens."""
 
     said: list[Any]
@@ -39,183 +33,163 @@ class Context:
     messages: list[Message]  # for the transcript
 
 
-def _refusal(message: str) -> Response:
-    return 400, {"error": {"message": message, "type": "invalid_request_error"}}
-
-
 def _gist(message: Message) -> Any:
     """What stays of a message on its way through an agent."""
     return message["role"], message["content"].strip(), [call["function"] for call in message.get("tool_calls", [])]
 
 
-def _read(message: dict[str, Any]) -> Message:
-    if message.get("role") == "assistant" and not (
-        message.get("tool_calls") or str(message.get("content") or "").strip()
-    ):
-        return {"role": "assistant", "content": ""}  # a model may say nothing, which a data set may not
-    return read_message(message | {"role": "system"} if message.get("role") == "developer" else message)
-
-
-class Endpoint(ThreadingHTTPServer):
-    """Puts each call into `calls`, and holds its connection until the call has a response."""
-
-    block_on_close = False
-
-    def __init__(self) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.root = f"/{secrets.token_hex(16)}/v1"  # other users of the machine cannot guess it
-        self.url = f"http://127.0.0.1:{self.server_port}{self.root}"
-        self.calls: queue.SimpleQueue[AgentCall | BaseException | None] = queue.SimpleQueue()
-        self.ended = threading.Event()
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
-
-    def server_bind(self) -> None:
-        self.socket.bind(self.server_address)  # HTTPServer's own would look up a host name each time
-        self.server_port = self.socket.getsockname()[1]
-
-    def answer(self, path: str, body: Any) -> Response:
-        if path != f"{self.root}/chat/completions":
-            return _refusal("only Chat Completions is served")
-        if body.get("n") not in (None, 1):
-            return _refusal("n must be 1")
-        call = AgentCall([_read(message) for message in body["messages"]], body.get("tools") or [])
-        self.calls.put(call)
-        while not self.ended.is_set() or not call.response.empty():
-            try:
-                return call.response.get(timeout=0.1)
-            except queue.Empty:
-                continue
-        return _refusal("the episode has ended")
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: Endpoint
-
-    def do_POST(self) -> None:
-        try:
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            status, body = self.server.answer(self.path, request)
-        except Exception as error:
-            status, body = _refusal(f"the request cannot be read: {error!r}")
-        kind, text = "application/json", json.dumps(body)
-        if status == 200 and request.get("stream"):  # the whole reply is one chunk
-            (choice,) = body["choices"]
-            chunk = body | {"object": "chat.completion.chunk", "choices": [choice | {"delta": choice["message"]}]}
-            kind, text = "text/event-stream", f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
-        self.send_response(status)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(text)))
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    def log_message(self, *_: Any) -> None:
-        pass
-
-
 class AgentEnvironment(TaskEnvironment):
-    endpoint: Endpoint | None = None
+    _pending: AgentCall | None = None  # the call that the next reply answers
+    _hit_a_limit = False  # the agent's last call was refused, or its reply cut off
+    _ends_turn = True  # the last reply ended with the model's own end of turn
 
-    def may_use_tools(self) -> bool:
-        return True
-
-    def prompt(self) -> tuple[list[Message], list[int]]:
+    async def prompt(self) -> Observation:
         """Start the agent, and wait for its first call."""
-        self.endpoint = Endpoint()
-        self.contexts: list[Context] = []
-        threading.Thread(target=self._run_agent, args=(self.endpoint,), daemon=True).start()
-        require(self._next_call(), f"{self.file}: run() returned without calling the client")
-        if self.tool_schemas:
-            self.count_tools()
-        return self._opening(self.pending.messages)
+        self._contexts: list[Context] = []
+        self._line = Line(self._chat.tokenizer.name_or_path)
+        self._worker.release = self._line.close
+        if inspect.iscoroutinefunction(self._own.run):
+            self._agent = await self._worker.start_coroutine(self._run_async())
+        else:
+            self._agent = self._worker.start(lambda: self._own.run(self._line.client(is_async=False)))
+        self._agent.add_done_callback(lambda _: self._line.calls.put_nowait(None))
+        opening = await self._next_observation()
+        if opening:
+            self._transcript += opening.messages
+            return opening
+        if self._hit_a_limit:
+            raise TaskError(UnusableRow(f"the prompt is too long for --max-model-len {self._limits.max_model_len}"))
+        raise TaskError(RunError(f"{self._file}: run() returned without calling the client"))
 
-    def _run_agent(self, endpoint: Endpoint) -> None:
-        import openai
+    async def _run_async(self) -> None:
+        await self._own.run(self._line.client(is_async=True))
 
-        options: dict[str, Any] = {"base_url": endpoint.url, "api_key": "none", "timeout": None, "max_retries": 0}
-        plain_http: dict[str, Any] = {"trust_env": False, "verify": False}  # no proxy, and no certificates to load
+    async def _next_call(self) -> AgentCall | None:
+        """None once the agent has ended. If a limit made it raise, that costs it its reward, and is no failure."""
+        call = None if self._agent.done() else await self._worker.within_time(self._line.calls.get())
+        if call is None and not self._hit_a_limit:
+            unwrapped(self._agent.result())
+        return call
 
-        async def run_async() -> None:
-            async with openai.AsyncOpenAI(
-                **options, http_client=openai.DefaultAsyncHttpxClient(**plain_http)
-            ) as client:
-                await self.own.run(client)
+    async def _next_observation(self) -> Observation | None:
+        """The agent's next call that fits the context. It may shorten one that is refused."""
+        refusals, last_size = 0, math.inf
+        while call := await self._next_call():
+            self._hit_a_limit = False
+            try:
+                observation = self._accept(call)
+            except TemplateRefusal as error:
+                call.respond(refusal(str(error)))
+                continue
+            except UnusableRow as error:
+                refusals += call.size >= last_size
+                last_size = call.size
+                await self._refuse(call, refusal(str(error), "context_length_exceeded"), refusals)
+                continue
+            self._pending = call
+            return observation
+        if last_size < math.inf:
+            self._episode.truncate("--max-model-len")
+        return None
 
-        try:
-            if inspect.iscoroutinefunction(self.own.run):
-                self.call(run_async)
-            else:
-                with openai.OpenAI(**options, http_client=openai.DefaultHttpxClient(**plain_http)) as client:
-                    self.own.run(client)
-            endpoint.calls.put(None)
-        except BaseException as error:
-            endpoint.calls.put(error)
+    async def _refuse(self, call: AgentCall, response: Response, earlier_refusals: int) -> None:
+        self._hit_a_limit = True
+        if earlier_refusals < MAX_REFUSALS:
+            call.respond(response)
+            return
+        await self._worker.interrupt()
+        self._line.calls.put_nowait(None)  # even if it could not be ended
 
-    def _next_call(self) -> bool:
-        """Wait for it. False means that the agent has returned."""
-        assert self.endpoint
-        event = self.endpoint.calls.get()
-        if isinstance(event, BaseException):
-            raise event
-        if event:
-            self.pending, self.tool_schemas = event, event.tools
-        return event is not None
+    def _accept(self, call: AgentCall) -> Observation:
+        """Point the episode at the context that the call continues, or at a new one."""
+        episode = self._episode
+        self._schemas = call.tools
+        context = self._continued_context(call)
+        if context:
+            added, _ = self._tool_format.write(call.messages[len(context.said) :], [])
+            observation = Observation(added, self._chat.follow_up(context.tokens[-1], added))
+        else:
+            context = Context([], call.tools, [], [])
+            observation = self._opening(call.messages)
+        length, limit = len(context.tokens) + len(observation.tokens), self._limits.max_model_len
+        if length >= limit:
+            raise UnusableRow(f"This model's maximum context length is {limit} tokens, and the messages have {length}")
+        if episode.messages and not context.messages:
+            episode.info["earlier_contexts"] = [*episode.info.get("earlier_contexts", []), episode.messages]
+        episode.tokens, episode.messages = context.tokens, context.messages
+        if call.tools:
+            self._tool_counts()
+        return observation
 
-    def step(self, reply: str) -> list[Message] | None:
+    def _continued_context(self, call: AgentCall) -> Context | None:
+        said = [_gist(message) for message in call.messages]
+        for context in reversed(self._contexts):
+            added = call.messages[len(context.said) :]
+            extends = context.tools == call.tools and said[: len(context.said)] == context.said
+            if extends and added and all(message["role"] in ("user", "tool") for message in added):
+                return context
+        return None
+
+    def read_reply(self, completion: Completion) -> tuple[Completion, str]:
+        """The tokens end with the one that completes a `stop` of the request, and the text ends before that stop."""
+        stops = self._pending.stops if self._pending else []
+
+        def has_stop(count: int) -> bool:
+            text = self._chat.decode(completion.text_tokens[:count])
+            return any(stop in text for stop in stops)
+
+        self._ends_turn = completion.finished
+        if not stops or not has_stop(len(completion.tokens)):
+            return super().read_reply(completion)
+        self._ends_turn = False
+        count = bisect.bisect_left(range(len(completion.tokens)), True, key=has_stop)
+        tokens, logprobs = completion.tokens[:count], completion.logprobs[:count]
+        text = self._chat.decode(tokens)
+        text = text[: min(text.index(stop) for stop in stops if stop in text)]
+        return dataclasses.replace(completion, tokens=tokens, logprobs=logprobs, finished=True), text
+
+    async def _respond(self, reply: str, finished: bool) -> Observation | None:
         """Give the agent the reply. Its next call decides what the next turn follows."""
-        episode, call = self.episode, self.pending
-        episode.turns[-1].sequence = episode.tokens  # the episode's tokens may move on to another context
-        message = self._as_openai_message(reply)
-        said = [_gist(one) for one in [*call.messages, _read(message)]]
-        self.contexts.append(Context(said, call.tools, episode.tokens, episode.messages))
-        call.response.put((200, self._completion(message)))
-        if not self._next_call():
-            return None
+        episode, call = self._episode, self._pending
+        assert call
+        turn = episode.turns[-1]
+        turn.sequence = episode.tokens  # the episode's tokens may move on to another context
+        message = self._as_openai_message(reply, call, finished)
+        if self._ends_turn:
+            said = [_gist(one) for one in [*call.messages, read_agents_message(message)]]
+            self._contexts.append(Context(said, call.tools, episode.tokens, episode.messages))
+        reason = "tool_calls" if "tool_calls" in message else "stop"
+        call.complete(self._line.model, message, reason if finished else "length", turn.start, len(turn.logprobs))
+        self._pending, self._hit_a_limit = None, not finished
+        return await self._next_observation()
 
-        said = [_gist(one) for one in self.pending.messages]
-        for context in reversed(self.contexts):
-            added = self.pending.messages[len(context.said) :]
-            extends = context.tools == self.pending.tools and said[: len(context.said)] == context.said
-            if extends and added and all(one["role"] in ("user", "tool") for one in added):
-                episode.tokens, episode.messages = context.tokens, context.messages
-                return self.tool_format.write(added, [])[0]
-        episode.info["earlier_contexts"] = [*episode.info.get("earlier_contexts", []), episode.messages]
-        episode.messages, schemas = self.tool_format.write(self.pending.messages, self.pending.tools)
-        episode.tokens = self.chat.prompt(episode.messages, schemas)
-        return []
-
-    def _as_openai_message(self, reply: str) -> dict[str, Any]:
-        """As from a server, a reply with a malformed call reaches the agent as text."""
-        text, calls = self.tool_format.read(reply, self.tool_schemas)
-        malformed = sum(call.name is None or not isinstance(call.arguments, dict) for call in calls)
+    def _as_openai_message(self, reply: str, call: AgentCall, finished: bool) -> Message:
+        """As from a server, a reply that is cut off or has a malformed call reaches the agent as text."""
+        text, calls = self._tool_format.read(reply, call.tools if finished else [])
+        malformed = [one for one in calls if one.name is None or not isinstance(one.arguments, dict)]
         if calls:
-            counts = self.count_tools()
-            counts["calls"] += len(calls)
-            counts["errors"] += malformed
+            self._tool_counts()["calls"] += len(calls)
+        for _ in malformed:
+            self._count_tool_error("the call is malformed")
         if malformed or not calls:
-            return {"role": "assistant", "content": self.tool_format.without_reasoning(reply)}
+            return {"role": "assistant", "content": self._tool_format.without_reasoning(reply)}
+        if call.body.get("parallel_tool_calls") is False:
+            calls = calls[:1]
         written = []
-        for index, call in enumerate(calls):
-            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-            call_id = f"c{len(self.episode.turns):04}{index:04}"
+        for index, one in enumerate(calls):
+            function = {"name": one.name, "arguments": json.dumps(one.arguments, ensure_ascii=False)}
+            call_id = f"c{len(self._episode.turns):04}{index:04}"
             written.append({"index": index, "id": call_id, "type": "function", "function": function})
         return {"role": "assistant", "content": text or None, "tool_calls": written}
 
-    def _completion(self, message: dict[str, Any]) -> dict[str, Any]:
-        turn = self.episode.turns[-1]
-        usage = {"prompt_tokens": turn.start, "completion_tokens": len(turn.logprobs)}
-        reason = "tool_calls" if "tool_calls" in message else "stop"
-        return {
-            "id": f"turn-{len(self.episode.turns)}",
-            "object": "chat.completion",
-            "created": 0,
-            "model": self.chat.tokenizer.name_or_path,
-            "choices": [{"index": 0, "message": message, "finish_reason": reason}],
-            "usage": usage | {"total_tokens": sum(usage.values())},
-        }
-
-    def close(self) -> None:
-        if self.endpoint:
-            self.endpoint.ended.set()
-            self.endpoint.shutdown()
-            self.endpoint.server_close()
-        super().close()
+    async def reward(self) -> float | dict[str, float]:
+        """An agent that still asks is refused, and may finish first."""
+        limit = self._episode.limit
+        code = "context_length_exceeded" if limit in ("--max-model-len", "--max-episode-tokens") else "episode_ended"
+        call, self._pending = self._pending, None
+        refusals = 0
+        while call:
+            await self._refuse(call, refusal(f"the episode has ended at {limit}", code), refusals)
+            refusals += 1
+            call = await self._next_call()
+        return await super().reward()

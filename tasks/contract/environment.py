@@ -1,13 +1,11 @@
 """One episode of a task file: its tools are called, and its results checked, on the recipe's behalf."""
 
-import asyncio
+import contextlib
 import functools
 import inspect
 import json
 import sys
-import threading
-from collections.abc import Iterable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import pydantic
@@ -16,21 +14,14 @@ import transformers
 from runtime.chat.conversations import read_message
 from runtime.chat.template import Chat
 from runtime.chat.tool_formats import Call, Schema, ToolFormat, cut_to
+from tasks.contract.worker import Worker
 from utils.chat import Message
 from utils.data import UnusableRow
-from utils.episodes import Episode
+from utils.episodes import Completion, Outage, TaskError, checked_reward
 from utils.errors import RunError, require
+from utils.redaction import hide
 
 MAX_ERROR_CHARS = 300
-_starting_loop = threading.Lock()
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all episodes, so that they can share an async client."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
 
 
 def optional(owner: Any, name: str) -> Any:
@@ -43,6 +34,24 @@ def _are_dictionaries(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
 
+@contextlib.contextmanager
+def task_at_fault() -> Iterator[None]:
+    """Around our handling of what the task has returned."""
+    try:
+        yield
+    except TaskError:
+        raise
+    except Exception as error:
+        raise TaskError(error) from None
+
+
+@functools.lru_cache(maxsize=256)
+def _schema(function: Callable[..., Any]) -> Schema:
+    schema = transformers.utils.get_json_schema(function)
+    schema["function"].pop("return", None)  # templates would print it, and models have not seen that
+    return schema
+
+
 class Limits(NamedTuple):
     """In tokens."""
 
@@ -51,111 +60,164 @@ class Limits(NamedTuple):
     max_observation_tokens: int = sys.maxsize
 
 
+class Observation(NamedTuple):
+    messages: list[Message]
+    tokens: list[int]
+
+
 class TaskEnvironment:
-    """The file's `Environment`, which is `own`, as a recipe plays it."""
+    """The file's `Environment` as a recipe plays it. Any attribute that this class lacks is the task's own."""
 
-    def __init__(self, own: Any, episode: Episode, chat: Chat, tool_format: ToolFormat, limits: Limits) -> None:
-        self.own, self.episode = own, episode
-        self.chat, self.tool_format, self.limits = chat, tool_format, limits
-        self.file = inspect.getfile(type(own))
-        self.tools: dict[str, Any] = {}
-        self.tool_schemas: list[Schema] = []
-        self.awaited: Future[Any] | None = None
+    def __init__(self, own: Any, worker: Worker, chat: Chat, tool_format: ToolFormat, limits: Limits) -> None:
+        self._own, self._worker, self._episode = own, worker, worker.episode
+        self._chat, self._tool_format, self._limits = chat, tool_format, limits
+        self._file = inspect.getfile(type(own))
+        self._functions: dict[str, Any] = {}  # the tools that we call, by name
+        self._schemas: list[Schema] = []
+        self._transcript: list[Message] = []
 
-    def may_use_tools(self) -> bool:
-        return bool(getattr(self.own, "tools", None))
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
 
-    def call(self, function: Any, /, *arguments: Any, **options: Any) -> Any:
-        """A plain or async function of the task."""
-        result = function(*arguments, **options)
-        if not inspect.iscoroutine(result):
-            return result
-        with _starting_loop:
-            loop = _event_loop()
-        self.awaited = asyncio.run_coroutine_threadsafe(result, loop)
-        return self.awaited.result()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._own, name, value)
 
-    def prompt(self) -> tuple[list[Message], list[int]]:
-        """The messages that open the episode, and their tokens."""
-        messages = self.call(self.own.prompt)
-        problem = f'{self.file}: prompt() must return messages, such as [{{"role": "user", "content": "Hi"}}]'
+    @property
+    def own(self) -> Any:
+        return self._own
+
+    @property
+    def own_transcript(self) -> list[Message]:
+        """All messages so far. Each reply has its `token_ids`."""
+        return [dict(message) for message in self._transcript]
+
+    async def call_own(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Any further method of the task, on the episode's thread and within its time."""
+        return await self._worker.call(function, *arguments)
+
+    # ---- The opening ----
+
+    async def prompt(self) -> Observation:
+        with task_at_fault():
+            opening = self._opening(await self._first_messages())
+            if len(opening.tokens) >= self._limits.max_model_len:
+                raise UnusableRow(f"the prompt is too long for --max-model-len {self._limits.max_model_len}")
+        self._transcript += opening.messages
+        return opening
+
+    async def rendered_prompt(self) -> str:
+        """For the check of every row at the start, which has no time to tokenise."""
+        with task_at_fault():
+            messages, schemas = self._tool_format.write_prompt(await self._first_messages(), self._schemas)
+            return self._chat.render(self._chat.escape(messages), prompt=True, tools=schemas)
+
+    async def _first_messages(self) -> list[Message]:
+        messages = await self._worker.call(self._own.prompt)
+        problem = f'{self._file}: prompt() must return messages, such as [{{"role": "user", "content": "Hi"}}]'
         require(_are_dictionaries(messages), problem)
-        for tool in getattr(self.own, "tools", None) or []:
+        for tool in getattr(self._own, "tools", None) or []:
             if isinstance(tool, dict):  # a schema is only shown: `step` gets the replies that call it
-                self.tool_schemas.append(tool)
+                self._schemas.append(tool)
                 continue
-            schema = self._schema(tool)
-            self.tools[schema["function"]["name"]] = tool
-            self.tool_schemas.append(schema)
-        if self.tools:
-            self.count_tools()
-        return self._opening(messages)
+            schema = self._schema_of(tool)
+            self._functions[schema["function"]["name"]] = tool
+            self._schemas.append(schema)
+        if self._functions:
+            self._tool_counts()
+        return [read_message(message) for message in messages]
 
-    def count_tools(self) -> dict[str, int]:
-        return self.episode.info.setdefault("tools", {"calls": 0, "errors": 0, "cut": 0})
+    def _opening(self, messages: list[Message]) -> Observation:
+        written, schemas = self._tool_format.write_prompt(messages, self._schemas)
+        return Observation(written, self._chat.prompt(written, schemas))
 
-    def _opening(self, messages: list[Message]) -> tuple[list[Message], list[int]]:
-        written, schemas = self.tool_format.write_prompt([read_message(one) for one in messages], self.tool_schemas)
-        tokens = self.chat.prompt(written, schemas)
-        if len(tokens) >= self.limits.max_model_len:
-            raise UnusableRow(f"the prompt is too long for --max-model-len {self.limits.max_model_len}")
-        return written, tokens
-
-    def _schema(self, tool: Any) -> Schema:
+    def _schema_of(self, tool: Any) -> Schema:
         try:
-            schema = transformers.utils.get_json_schema(tool)
+            return _schema(getattr(tool, "__func__", tool))  # all episodes share a method's function
         except Exception as error:
             advice = "a tool is a function with type hints, and a docstring whose `Args:` describes each argument"
-            raise RunError(f"{self.file}: {advice}: {error}") from error
-        schema["function"].pop("return", None)  # templates would print it, and models have not seen that
-        return schema
+            raise RunError(f"{self._file}: {advice}: {error}") from error
 
-    def step(self, reply: str) -> list[Message] | None:
-        """The messages that follow a reply: its calls' results, or the task's observation. None ends the episode."""
-        calls = self.tool_format.read(reply, self.tool_schemas).calls if self.tools else []
+    # ---- A turn ----
+
+    def read_reply(self, completion: Completion) -> tuple[Completion, str]:
+        """The part of a completion that counts, and its text."""
+        return completion, self._chat.decode(completion.text_tokens)
+
+    async def step(self, reply: str, finished: bool = True) -> Observation | None:
+        """What follows the episode's last turn: its calls' results, or the task's observation. None ends the episode.
+
+        A reply that was not `finished` takes no action.
+        """
+        sampled = self._episode.tokens[self._episode.turns[-1].start :]
+        self._transcript.append({"role": "assistant", "content": reply, "token_ids": sampled})
+        with task_at_fault():
+            observation = await self._respond(reply, finished)
+        if observation:
+            self._transcript += observation.messages
+        return observation
+
+    async def _respond(self, reply: str, finished: bool) -> Observation | None:
+        messages = await self._following_messages(reply) if finished else None
+        if messages is None:
+            return None
+        return Observation(messages, self._chat.follow_up(self._episode.tokens[-1], messages))
+
+    async def _following_messages(self, reply: str) -> list[Message] | None:
+        calls = self._tool_format.read(reply, self._schemas).calls if self._functions else []
         if calls:
             results = []
             for number, call in enumerate(calls):
                 result = {"role": "tool", "name": str(call.name), "tool_call_id": f"call{number:05}"}
-                results.append(result | {"content": self._run_tool(call)})
+                results.append(result | {"content": await self._run_tool(call)})
             return self._written_to_fit(results)
-        observation = self.call(self.own.step, reply) if callable(getattr(self.own, "step", None)) else None
+        if not callable(getattr(self._own, "step", None)):
+            return None
+        observation = await self._worker.call(self._own.step, reply)
         if observation is None:
             return None
-        require(not isinstance(observation, tuple), f"{self.file}: step() must return text, messages or None")
+        require(not isinstance(observation, tuple), f"{self._file}: step() must return text, messages or None")
         if _are_dictionaries(observation) and all("role" in message for message in observation):
             return self._written_to_fit([read_message(message) for message in observation])
         return [{"role": "user", "content": str(observation)}]
 
-    def play_written(self, replies: Iterable[str]) -> None:
+    async def play_written(self, replies: Iterable[str]) -> None:
         """Go on with these in the place of sampled replies, until the task ends the episode."""
-        for reply in replies:
-            self.episode.add_turn(self.chat.scripted(reply), reply)
-            observation = self.step(reply)
-            if observation is None:
-                return
-            self.episode.observe(observation, self.chat.follow_up(self.episode.tokens[-1], observation))
+        with task_at_fault():
+            for reply in replies:
+                self._episode.add_turn(self._chat.scripted(reply), reply)
+                observation = await self.step(reply)
+                if observation is None:
+                    return
+                self._episode.observe(*observation)
 
-    def _run_tool(self, call: Call) -> str:
+    def _tool_counts(self) -> dict[str, int]:
+        return self._episode.info.setdefault("tools", {"calls": 0, "errors": 0, "cut": 0})
+
+    def _count_tool_error(self, problem: str) -> str:
+        self._tool_counts()["errors"] += 1
+        self._episode.info["tool_error"] = hide(f"error: {problem}")[:MAX_ERROR_CHARS]
+        return self._episode.info["tool_error"]
+
+    async def _run_tool(self, call: Call) -> str:
         """The tool's result, or a short error for the model to read."""
-        self.count_tools()["calls"] += 1
+        self._tool_counts()["calls"] += 1
         if call.name is None:
-            problem = "the call is malformed"
-        elif call.name not in self.tools:
-            problem = f"the tools are {', '.join(self.tools)}"
-        elif not isinstance(call.arguments, dict):
-            problem = "the arguments are not an object"
-        else:
-            checked = pydantic.validate_call(config={"arbitrary_types_allowed": True})(self.tools[call.name])
-            try:
-                result = self.call(checked, **call.arguments)
-                return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-            except pydantic.ValidationError as error:
-                problem = "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
-            except Exception as error:
-                problem = f"{type(error).__name__}: {error}"
-        self.count_tools()["errors"] += 1
-        return f"error: {problem}"[:MAX_ERROR_CHARS]
+            return self._count_tool_error("the call is malformed")
+        if call.name not in self._functions:
+            return self._count_tool_error(f"the tools are {', '.join(self._functions)}")
+        if not isinstance(call.arguments, dict):
+            return self._count_tool_error("the arguments are not an object")
+        checked = pydantic.validate_call(config={"arbitrary_types_allowed": True})(self._functions[call.name])
+        try:
+            result = await self._worker.call(checked, **call.arguments)
+        except TaskError as error:
+            if error.overdue or isinstance(error.cause, Outage):
+                raise
+            return self._count_tool_error(_in_short(error.cause))
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
     def _written_to_fit(self, messages: list[Message]) -> list[Message]:
         """In the tool format, with results cut to leave room for a whole reply, or for half of the context left."""
@@ -164,33 +226,39 @@ class TaskEnvironment:
             emptied = [
                 message | {"content": " [cut]"} if message["role"] == "tool" else message for message in messages
             ]
-            markup = self.chat.follow_up(self.episode.tokens[-1], self.tool_format.write(emptied, [])[0])
-            left = self.limits.max_model_len - len(self.episode.tokens) - len(markup)
-            room = left - min(self.limits.max_response_tokens, left // 2)
+            markup = self._chat.follow_up(self._episode.tokens[-1], self._tool_format.write(emptied, [])[0])
+            left = self._limits.max_model_len - len(self._episode.tokens) - len(markup)
+            room = left - min(self._limits.max_response_tokens, left // 2)
             for result in results:
-                self._cut(result, min(room // len(results), self.limits.max_observation_tokens))
-        return self.tool_format.write(messages, [])[0]
+                self._cut(result, min(room // len(results), self._limits.max_observation_tokens))
+        return self._tool_format.write(messages, [])[0]
 
     def _cut(self, result: Message, limit: int) -> None:
-        fitted = cut_to(self.chat, result["content"], limit)
+        fitted = cut_to(self._chat, result["content"], limit)
         if fitted != result["content"]:
             result["content"] = fitted
-            self.episode.info["cut"] = True
-            if self.tools:
-                self.count_tools()["cut"] += 1
+            self._episode.info["cut"] = True
+            if self._functions:
+                self._tool_counts()["cut"] += 1
 
-    def reward(self) -> Any:
-        self.own.truncated = self.episode.truncated
-        return self.call(self.own.reward)
+    # ---- The grade ----
 
-    @property
-    def correct(self) -> bool:
-        """Once the reward is set."""
-        correct = getattr(self.own, "correct", self.episode.reward >= 1)
-        return bool(self.call(correct) if callable(correct) else correct)
+    async def reward(self) -> float | dict[str, float]:
+        """A task that has only a `grade_group` starts from 0."""
+        with task_at_fault():
+            self._own.truncated = self._episode.truncated
+            if not callable(getattr(self._own, "reward", None)):
+                return 0.0
+            return checked_reward(await self._worker.call(self._own.reward))
 
-    def close(self) -> None:
-        if self.awaited:
-            self.awaited.cancel()  # it is still running if the episode ran out of time
-        if hasattr(self.own, "close"):
-            self.call(self.own.close)
+    async def is_correct(self) -> bool:
+        """Once the episode has its reward."""
+        with task_at_fault():
+            correct = await self._worker.call(getattr, self._own, "correct", self._episode.reward >= 1)
+            return bool(await self._worker.call(correct) if callable(correct) else correct)
+
+
+def _in_short(error: BaseException) -> str:
+    if isinstance(error, pydantic.ValidationError):
+        return "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
+    return f"{type(error).__name__}: {error}"

@@ -12,10 +12,12 @@ from typing import Any
 from runtime.chat.template import Chat
 from runtime.chat.tool_formats import choose_format
 from tasks.contract.environment import Limits, optional
+from tasks.contract.neighbours import hidden_neighbours, own_files
 from tasks.contract.task_file import TaskFile
 from utils.config import ROOT, name_values
 from utils.errors import RunError, require
 from utils.flags import TaskFlags
+from utils.job import say
 
 SHIPPED = ROOT / "tasks"
 OUR_FRAMES = (str(Path(__file__).parent), str(ROOT / "runtime"), str(ROOT / "utils"), "<frozen")
@@ -40,8 +42,11 @@ def load_task_file(
         chat,
         choose_format(chat, args.tool_call_parser, args.reasoning_parser),
         Limits(max_model_len, max_response_tokens),
+        timing=args,
         generate_rows=functools.partial(generate_rows, **for_rows) if generate_rows else None,
         held_out_rows=optional(module, "held_out_rows"),
+        grade_group=optional(module, "grade_group"),
+        sources={str(file.relative_to(path.parent)): file for file in own_files(path)},
         columns={"question": args.question_column, "answer": args.answer_column},
         row_options=sorted(for_rows.keys() - for_configure.keys()),
     )
@@ -66,12 +71,15 @@ def load_module(name: str) -> Any:
     if path.resolve().parent != SHIPPED.resolve():
         sys.path.append(str(path.resolve().parent))  # so that it can import its neighbours
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    clashes = hidden_neighbours(path)
     try:
         spec.loader.exec_module(module)
     except RunError:
         raise
     except Exception as error:
-        raise RunError(f"{path} did not load: {own_traceback(error)}") from error
+        raise RunError("\n".join([f"{path} did not load: {own_traceback(error)}", *clashes])) from error
+    for clash in clashes:
+        say(f"warning: {clash}")
     _check_contract(module, path)
     return module
 
@@ -79,7 +87,8 @@ def load_module(name: str) -> Any:
 def _check_contract(module: Any, path: Path) -> None:
     environment = getattr(module, "Environment", None)
     require(isinstance(environment, type), f"{path} has no `class Environment`")
-    require(callable(getattr(environment, "reward", None)), f"{path}: Environment has no `reward(self)`")
+    can_grade = callable(getattr(environment, "reward", None)) or optional(module, "grade_group")
+    require(can_grade, f"{path}: Environment has no `reward(self)`, and the file no `grade_group`")
     can_start = any(callable(getattr(environment, name, None)) for name in ("prompt", "run"))
     require(can_start, f"{path}: Environment has no `prompt(self)`, nor an agent's `run(self, client)`")
 

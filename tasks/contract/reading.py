@@ -1,16 +1,19 @@
 """Rows into tasks, with the checks that every task gets before any weights load."""
 
 import contextlib
+import json
 import random
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from runtime.chat.row_meaning import check_task
-from tasks.contract.agent import AgentEnvironment
+from runtime.model.packing import common_prefix
 from tasks.contract.environment import optional
 from tasks.contract.loading import call_own, own_traceback
 from tasks.contract.task_file import Task, TaskFile, stable_text
+from tasks.contract.worker import Worker
 from utils.data import DataRow, UnusableRow, numbered, usable_rows
-from utils.episodes import Episode
+from utils.episodes import Episode, TaskError
 from utils.errors import RunError, require
 from utils.files import suffix
 from utils.flags import DataFlags
@@ -21,6 +24,7 @@ from utils.sources import Source
 
 RowCheck = Callable[[DataRow], object]  # reads the columns that a recipe needs, and may raise `UnusableRow`
 DEMONSTRATIONS_CHECKED = 50
+SEAM_TOKENS = 32  # more than the tokens that a text may gain where it is cut
 
 
 def read_tasks(args: DataFlags, file: TaskFile, check_row: RowCheck | None = None) -> list[Task]:
@@ -35,10 +39,18 @@ def read_tasks(args: DataFlags, file: TaskFile, check_row: RowCheck | None = Non
             raise RunError(f"{file.path} has no `generate_rows()`: give a --dataset")
         seed_everything("rows")  # so that every rank, and a resume, has the same
         rows = call_own(file.path, "generate_rows", lambda: list(generate_rows()))
+        if not _are_plain(rows):  # a checkpoint cannot tell such rows from others
+            file.fixed_flags.append("task_args")
         tasks = _Reader(file, check_row, generated=True).read(numbered(rows, "task"), str(file.path))
     _say_tool_format(tasks[0])
     _check_demonstrations(tasks)
     return tasks
+
+
+def _are_plain(rows: list[Any]) -> bool:
+    objects: list[Any] = []
+    json.dumps(rows, default=objects.append, skipkeys=True)
+    return not objects
 
 
 def read_source(file: TaskFile, source: Source, check_row: RowCheck | None = None) -> list[Task]:
@@ -57,16 +69,36 @@ def _some_columns(file: TaskFile) -> set[str]:
     """Those that the task asks for until it misses one. They tell a table's header from a title above it."""
     row = _EmptyRow({})
     try:
-        with file.wrap(file.environment(row), Episode(group=0)) as env:
-            if not isinstance(env, AgentEnvironment):
-                env.prompt()
-    except KeyError as error:  # `format(**row)` asks for a column without a word to the row
-        row.read.update(column_key(name) for name in error.args)
-    except Exception:  # the real rows will show whether the task is at fault
-        pass
+        _look_at(file, row)
+    except TaskError as error:  # the real rows will show whether the task is at fault
+        if isinstance(error.cause, KeyError):  # `format(**row)` asks for a column without a word to the row
+            row.read.update(column_key(name) for name in error.cause.args)
     if not row.read:
         return set(file.renamed.values())
     return row.read | set(file.columns.values())
+
+
+class _Look(NamedTuple):
+    own: Any  # the file's environment, which is closed
+    prompt: str | None  # an agent has none until it runs
+    split_key: str | None
+
+
+def _look_at(file: TaskFile, row: DataRow) -> _Look:
+    """In this thread and without a loop, since a thread for each row would take most of the time."""
+
+    async def look() -> _Look:
+        async with Worker(Episode(group=0), file.timing, inline=True) as worker:
+            env = await file.build(row, worker)
+            prompt = None if file.is_agent else await env.rendered_prompt()
+            split_key = optional(env.own, "split_key")
+            return _Look(env.own, prompt, stable_text(await worker.call(split_key)) if split_key else None)
+
+    try:
+        look().send(None)
+    except StopIteration as end:
+        return end.value
+    raise AssertionError("inline code never waits for a loop")
 
 
 class _Reader:
@@ -75,6 +107,7 @@ class _Reader:
     def __init__(self, file: TaskFile, check_row: RowCheck | None, generated: bool) -> None:
         self.file, self.check_row, self.generated = file, check_row, generated
         self.errors: list[BaseException] = []
+        self.counted_prompt, self.counted_tokens = "", 0
 
     def read(self, rows: Iterable[Located], name: str, remarks: Sequence[str] = ()) -> list[Task]:
         tasks = list(usable_rows(progress(rows, "rows"), self._as_task, name, remarks))
@@ -94,9 +127,10 @@ class _Reader:
                 row.read.add(column)
         try:
             self._try_out(task, row)
-        except (UnusableRow, RunError):
-            raise
-        except BaseException as error:
+        except TaskError as failure:
+            error = failure.cause
+            if isinstance(error, UnusableRow | RunError):
+                raise error from None
             if isinstance(error, KeyError) and error.args and not self.generated:
                 _require_column(row, str(error.args[0]))
             self.errors.append(error)
@@ -114,16 +148,25 @@ class _Reader:
     def _try_out(self, task: Task, row: DataRow) -> None:
         """Find the task's key, and tell `row` what the environment has read of its own copy."""
         own_row = task.own_row()
-        with self.file.wrap(self.file.environment(own_row), Episode(group=0)) as env:
-            tokens = None if isinstance(env, AgentEnvironment) else env.prompt()[1]  # an agent has none until it runs
-            if split_key := optional(env.own, "split_key"):
-                task.key, task.has_split_key = derive_seed(stable_text(env.call(split_key))), True
-            else:
-                task.key = derive_seed(tokens or task)
-            # Of a row that is kept for later, or taken whole, any column may be in use.
-            is_kept = any(value is own_row for value in getattr(env.own, "__dict__", {}).values())
+        own, prompt, split_key = _look_at(self.file, own_row)
+        if prompt is not None:
+            self._require_room(prompt)
+        task.key, task.has_split_key = derive_seed(split_key or prompt or task), split_key is not None
+        # Of a row that is kept for later, or taken whole, any column may be in use.
+        is_kept = any(value is own_row for value in getattr(own, "__dict__", {}).values())
         row.read |= set(row) if is_kept or not own_row.read else own_row.read
         row.notes |= own_row.notes
+
+    def _require_room(self, prompt: str) -> None:
+        """Tokenising is slow. Most prompts begin as one that has been counted, and a further token takes a byte."""
+        limit = self.file.limits.max_model_len
+        shared = common_prefix(prompt, self.counted_prompt)
+        most_tokens = self.counted_tokens + len(prompt[shared:].encode()) + SEAM_TOKENS
+        if self.counted_prompt and most_tokens < limit:
+            return
+        self.counted_prompt, self.counted_tokens = prompt, len(self.file.chat.encode(prompt))
+        if self.counted_tokens >= limit:
+            raise UnusableRow(f"the prompt is too long for --max-model-len {limit}")
 
 
 def _require_column(row: DataRow, column: str) -> None:
@@ -132,9 +175,9 @@ def _require_column(row: DataRow, column: str) -> None:
 
 
 def _say_tool_format(task: Task) -> None:
-    with contextlib.suppress(Exception), task.open(Episode(group=0)) as env:  # a row that fails has been reported
-        if env.may_use_tools():
-            say(f"Tool calls are in {env.tool_format.description}")
+    with contextlib.suppress(TaskError):  # a row that fails has been reported
+        if task.file.is_agent or getattr(_look_at(task.file, task.own_row()).own, "tools", None):
+            say(f"Tool calls are in {task.file.tool_format.description}")
 
 
 def _check_demonstrations(tasks: list[Task]) -> None:
@@ -144,8 +187,8 @@ def _check_demonstrations(tasks: list[Task]) -> None:
     for task in sample:
         try:
             episode = task.demonstrate()
-        except BaseException as error:
-            missed.append(repr(error))
+        except TaskError as error:
+            missed.append(str(error))
             continue
         if episode is None:
             return

@@ -1,21 +1,26 @@
 """A task file defines problems. A task is one of them: a row of data, which each episode's environment gets."""
 
+import asyncio
 import contextlib
 import copy
+import inspect
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from runtime.chat.template import Chat
 from runtime.chat.tool_formats import ToolFormat
-from runtime.engine.rollouts import closing
+from runtime.engine import scheduler
 from tasks.contract.agent import AgentEnvironment
-from tasks.contract.environment import Limits, TaskEnvironment, optional
+from tasks.contract.environment import Limits, TaskEnvironment, optional, task_at_fault
+from tasks.contract.worker import Worker, attempt, attempt_async, outside_the_loop, unwrapped
 from utils.data import DataRow
-from utils.episodes import Episode
+from utils.episodes import Episode, TaskError
+from utils.errors import require
+from utils.flags import EpisodeFlags
 from utils.formats import column_key
 from utils.job import say
 
@@ -27,19 +32,31 @@ class TaskFile:
     chat: Chat
     tool_format: ToolFormat
     limits: Limits
+    timing: EpisodeFlags
     generate_rows: Callable[[], Iterable[Any]] | None = None
     held_out_rows: Callable[[list[Any]], list[Any]] | None = None
+    grade_group: Callable[[list[Any], list[Any]], Any] | None = None
+    sources: dict[str, Path] = field(default_factory=dict)  # the file and the neighbours that it imports, by name
     columns: dict[str, str] = field(default_factory=dict)  # a name that the task reads, and the data's own for it
     row_options: list[str] = field(default_factory=list)  # the given options that only `generate_rows` takes
+    fixed_flags: list[str] = field(default_factory=list)  # that a resume may not change
     skipped_media: bool = False  # whether a row was skipped for a column, such as an image, that the task ignores
+    ungraded: dict[int, tuple[TaskEnvironment, Worker]] = field(default_factory=dict)  # by the `id` of the episode
 
     @property
     def renamed(self) -> dict[str, str]:
         return {name: column_key(column) for name, column in self.columns.items() if column_key(column) != name}
 
-    def wrap(self, own: Any, episode: Episode) -> contextlib.AbstractContextManager[TaskEnvironment]:
-        kind = TaskEnvironment if callable(getattr(own, "prompt", None)) else AgentEnvironment
-        return closing(kind(own, episode, self.chat, self.tool_format, self.limits))
+    @property
+    def is_agent(self) -> bool:
+        own_class = getattr(self.environment, "func", self.environment)  # it may be a partial
+        return not callable(getattr(own_class, "prompt", None))
+
+    async def build(self, row: DataRow, worker: Worker) -> TaskEnvironment:
+        own = await worker.call(self.environment, row)
+        worker.own_close = getattr(own, "close", None)
+        kind = AgentEnvironment if self.is_agent else TaskEnvironment
+        return kind(own, worker, self.chat, self.tool_format, self.limits)
 
 
 @dataclass
@@ -61,29 +78,77 @@ class Task:
         """A new one of the file's own."""
         return self.file.environment(self.own_row())
 
-    def open(self, episode: Episode) -> contextlib.AbstractContextManager[TaskEnvironment]:
-        """The environment of one episode. It is closed when the block ends, or the episode runs out of time."""
-        return self.file.wrap(self.environment(), episode)
+    @contextlib.asynccontextmanager
+    async def open(self, episode: Episode) -> AsyncIterator[TaskEnvironment]:
+        """The environment of one episode. It is closed when the block ends, or else after `grade_group`."""
+        file = self.file
+        async with Worker(episode, file.timing, inline=file.timing.debug and not file.is_agent) as worker:
+            env = await file.build(self.own_row(), worker)
+            yield env
+            if file.grade_group and not episode.failed:
+                worker.stays_open = True
+                file.ungraded[id(episode)] = env, worker
+
+    async def grade_group(self, episodes: list[Episode]) -> None:
+        """Add the file's grades to the rewards. The episodes that have failed take no part."""
+        opened = [self.file.ungraded.pop(id(episode)) for episode in episodes if id(episode) in self.file.ungraded]
+        if not opened:
+            return
+        try:
+            grades = await scheduler.in_main_thread(self._grades([env for env, _ in opened]))
+        except TaskError as error:
+            grades = [error] * len(opened)
+
+        async def finish(env: TaskEnvironment, worker: Worker, grade: Any) -> None:
+            worker.stays_open = False
+            with contextlib.suppress(TaskError):
+                async with worker:
+                    with task_at_fault():
+                        worker.episode.add_reward(unwrapped(grade))
+                    worker.episode.correct = await env.is_correct()
+
+        await asyncio.gather(*(finish(*one, grade) for one, grade in zip(opened, grades, strict=True)))
+
+    async def _grades(self, envs: list[TaskEnvironment]) -> list[Any]:
+        grade_group = self.file.grade_group
+        assert grade_group
+        with outside_the_loop():
+            grades = attempt(lambda: grade_group([env.own for env in envs], [env.own_transcript for env in envs]))
+        if inspect.isawaitable(grades):
+            grades = await attempt_async(grades)
+        with task_at_fault():
+            grades = list(unwrapped(grades))
+            require(len(grades) == len(envs), f"grade_group() gave {len(grades)} grades for {len(envs)} episodes")
+        return grades
+
+    def play_written(self, replies: Callable[[Any], Iterable[str]], graded: bool = False) -> Episode:
+        """An episode of written replies. `replies` gets the file's environment, and runs as the task's code does."""
+
+        async def play(episode: Episode) -> None:
+            async with self.open(episode) as env:
+                episode.messages, episode.tokens = await env.prompt()
+                await env.play_written(await env.call_own(replies, env.own))
+                if graded:
+                    episode.set_reward(await env.reward())
+                    episode.correct = await env.is_correct()
+            await self.grade_group([episode])
+
+        episode = Episode(group=0)
+        scheduler.wait(scheduler.submit(play(episode)))
+        return episode
 
     def demonstrate(self) -> Episode | None:
         """The file's `demonstration()`, played and graded; None where it has none."""
-        episode = Episode(group=0)
-        with self.open(episode) as env:
-            demonstration = optional(env.own, "demonstration")
-            if not demonstration:
-                return None
-            episode.messages, episode.tokens = env.prompt()
-            env.play_written(env.call(demonstration))
-            episode.set_reward(env.reward())
-            episode.correct = env.correct
-        return episode
+        own_class = getattr(self.file.environment, "func", self.file.environment)
+        if not optional(own_class, "demonstration"):
+            return None
+        return self.play_written(lambda own: own.demonstration(), graded=True)
 
     def show(self) -> None:
         """For `--inspect`. An agent runs up to its first call."""
-        with self.open(Episode(group=0)) as env:
-            _, tokens = env.prompt()
-        say(f"\n{self.file.chat.decode(tokens)}«trained: each sampled reply»\n{self}")
-        with contextlib.suppress(Exception):  # the check at the start reports those that fail
+        opening = self.play_written(lambda _: [])
+        say(f"\n{self.file.chat.decode(opening.tokens)}«trained: each sampled reply»\n{self}")
+        with contextlib.suppress(TaskError):  # the check at the start reports those that fail
             if episode := self.demonstrate():  # it shows the reference answer as the task has parsed it
                 say(f"Its demonstration ends with: {episode.messages[-1]['content']}")
 

@@ -93,7 +93,8 @@ class Judge:
         self.engine = None
         self.failures_in_a_row = 0
         self.free_calls = threading.Semaphore(CALLS_AT_ONCE)
-        self.options: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": False}}
+        self.options: dict[str, Any] = {"temperature": 0, "max_tokens": args.judge_max_tokens}
+        self.options["chat_template_kwargs"] = {"enable_thinking": False}
         if not args.judge_url:
             self.options["structured_outputs"] = {"choice": ["true", "false"]}
             if job.RANK == 0:
@@ -109,8 +110,10 @@ class Judge:
             self._ask(TEST_CASE, TEST_CASE.answer)
         except api.ApiFailure as failure:
             if isinstance(failure, api.Refused) and self.args.judge_url and self.options:
-                say(f"note: trying the judge without the switch that turns thinking off, since {failure}")
-                self.options = {}
+                # Only vLLM knows the switch for thinking, and OpenAI's reasoning models refuse the other two.
+                refused = ["chat_template_kwargs"] if "chat_template_kwargs" in self.options else list(self.options)
+                say(f"note: trying the judge without {' and '.join(refused)}, since {failure}")
+                self.options = {name: value for name, value in self.options.items() if name not in refused}
                 return False
             engine_runs = self.engine and self.engine.process.poll() is None
             require(engine_runs and isinstance(failure, api.Unreachable), f"the judge does not work: {failure}")
@@ -145,7 +148,7 @@ class Judge:
         case = {"question": problem.question, "reference": problem.answer, "given": answer}
         text = json.dumps(case).replace("<", r"\u003c")  # a special token spelt out must not end the judge's turn
         messages = [{"role": "system", "content": self.prompt}, {"role": "user", "content": text}]
-        body = {"model": args.judge_model, "messages": messages, "temperature": 0, "max_tokens": args.judge_max_tokens}
+        body = {"model": args.judge_model, "messages": messages}
         key = os.environ.get("JUDGE_API_KEY")
         remote = not re.match(r"http://(127\.|localhost)", self.url)
         reply = api.ask(self.url, body | self.options, args.judge_timeout, args.judge_retries, key, remote)

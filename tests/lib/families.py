@@ -11,6 +11,7 @@ import transformers
 
 import grpo_multistep as grpo
 from runtime.chat.template import Chat
+from runtime.engine import scheduler
 from runtime.model.models import full_weights
 from tasks.contract import Task, load_task_file
 from utils import job
@@ -50,7 +51,7 @@ def save(name, folder, tied=False):
 def gap(args, chat, engine, policy):
     file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
     tasks = {0: Task(file, {"question": "A long prompt, which the prefix cache will hold. " * 3})}
-    groups = gather_groups(grpo.rollout(args, chat, engine, tasks))
+    groups = gather_groups(scheduler.wait(grpo.rollout(args, engine, tasks)))
     assert len({tuple(episode.tokens) for episode in groups[0]}) > 1, "the model's top-k of 1 was used"
     return grpo.backward(args, policy, None, grpo.build_rows(args, groups))["sampler/logprob_gap"]
 

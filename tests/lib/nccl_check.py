@@ -6,6 +6,7 @@ import torch
 from vllm.distributed.weight_transfer import nccl_engine as nccl
 
 import grpo_multistep as grpo
+from runtime.engine import scheduler
 from runtime.engine.client import ServerClient
 from runtime.model import models
 from utils import job
@@ -16,7 +17,7 @@ workers = {"http://127.0.0.1:1": 2, "http://127.0.0.1:2": 1}
 calls, sent = [], []
 
 
-def server(url, route, body=None, method="POST"):
+async def server(url, route, body=None, method="POST"):
     calls.append((url, route, body))
     choice = {"token_ids": [1], "logprobs": {"token_logprobs": [0.0]}, "finish_reason": "stop"}
     return {"world_size": workers[url], "success": True, "results": [[]], "choices": [choice]}
@@ -34,7 +35,7 @@ with (
     broadcast.side_effect = lambda iterator, **_: sent.extend(iterator)
     client.connect(workers, bucket_bytes=1234)
     grpo.sync_weights(grpo.Args(rollout="server"), client, policy=None, version=1)
-    client.generate([Request([group], 1, 1.0, 0, group) for group in (4, 4, 5, 5, 6)])
+    scheduler.submit(client.sample_all([Request([group], 1, 1.0, 0, group) for group in (4, 4, 5, 5, 6)])).result()
 
 sender = endpoint.call_args.args[0]
 for url, first_rank in zip(workers, (1, 3), strict=True):
@@ -56,4 +57,3 @@ assert broadcast.call_args.kwargs["buffer_size_bytes"] == 1234
 torch.testing.assert_close(dict(sent), {name: weight.bfloat16() for name, weight in weights.items()})
 routed = {(body["prompt"][0], url[-1]) for url, route, body in calls if route == "v1/completions"}
 assert routed == {(4, "1"), (5, "2"), (6, "1")}
-assert client.pool._max_workers == 2 * 512

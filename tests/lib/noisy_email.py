@@ -26,11 +26,11 @@ class Environment(agent.Environment):
         return super().step(as_call(name, **arguments))
 
 
-def kill_judge_first(args, chat, engine, tasks, greedy=False, rollout=agent.rollout):
+def kill_judge_first(args, engine, tasks, greedy=False, rollout=agent.rollout):
     if not greedy and min(tasks) > 0:
         judge = tasks[min(tasks)].environment().judge
         os.killpg(judge.engine.process.pid, signal.SIGKILL)
-    return rollout(args, chat, engine, tasks, greedy)
+    return rollout(args, engine, tasks, greedy)
 
 
 if __name__ == "__main__":

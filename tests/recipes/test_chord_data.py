@@ -13,7 +13,6 @@ from tasks.contract import read_tasks
 from tasks.contract.loading import load_module
 from tasks.tool_calls import call_block, load_calls, read_case
 from utils.data import DataRow, UnusableRow
-from utils.episodes import Episode
 
 CALLS = [{"name": "Get Tide (v2)", "arguments": {"place": "Tromsø", "page-size": 2, "opts": {"exact": True}}}]
 TOOLS = [{"name": "Get Tide"}, {"name": "Get Tide (v2)"}]
@@ -116,8 +115,7 @@ def test_splits_are_disjoint_and_expert_rows_earn_full_reward(chat, source, thin
     tasks, experts, held_out = chord.load_tasks(args, chat)
 
     def prompt_of(task):
-        with task.open(Episode(group=0)) as env:
-            return tuple(env.prompt()[1])
+        return tuple(task.play_written(lambda _: []).tokens)
 
     answers = {prompt_of(task): task.environment().problem.calls for task in read_tasks(args, tasks[0].file)}
     sides = [set(map(prompt_of, side)) for side in (tasks, held_out)]

@@ -12,7 +12,7 @@ DIFFERENT = {
     "bots_selector.py": "load_tasks compute_advantages episode_metrics evaluate",
     "email_agent.py": "load_tasks play compute_advantages build_rows backward train episode_metrics evaluate",
     "mix_chord.py": "load_tasks play compute_advantages build_rows backward",
-    "selfplay_graph.py": "rollout compute_advantages build_rows episode_metrics evaluate",
+    "selfplay_graph.py": "play_group rollout compute_advantages build_rows episode_metrics evaluate",
     "sft_fsdp.py": "load_policy make_optimizer backward evaluate",
 }
 # Flags whose help differs because their meaning does.

@@ -14,7 +14,6 @@ from tasks.contract import Task
 from tasks.mail.mailbox import open_mailbox
 from tasks.mail.questions import normalised, same_answer
 from tasks.mail.tools import SCHEMAS
-from utils.episodes import Episode
 
 pytest_plugins = ["fault_inputs"]
 
@@ -50,11 +49,7 @@ def box(mail_file):
 def play_written(chat, mail_file, replies, **flags):
     args = agent.Args(mailbox=str(mail_file), mail_cache=str(mail_file.parent), **flags)
     _, file = agent.load_mail(args, chat)
-    episode = Episode(group=0)
-    with Task(file, ROW).open(episode) as env:
-        episode.messages, episode.tokens = env.prompt()
-        env.play_written(replies)
-    return episode
+    return Task(file, ROW).play_written(lambda _: replies)
 
 
 def call(name, **arguments):

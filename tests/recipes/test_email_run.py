@@ -1,5 +1,6 @@
 """Whole runs of email_agent.py on a tiny model, and its judge."""
 
+import asyncio
 import functools
 import http.server
 import json
@@ -15,12 +16,13 @@ from scripted_engine import ScriptedEngine
 from support import read_jsonl, without_timings
 
 import email_agent as agent
+from runtime.engine import scheduler
 from tasks.contract import Task
 from tasks.mail.judge import Judge, judge_outage
 from tasks.mail.questions import Problem, generate_mailbox
 from tasks.mail.tools import as_call
 from utils.config import parse_args
-from utils.episodes import Completion, Episode, NoReward
+from utils.episodes import Completion, NoReward
 from utils.errors import RunError
 
 
@@ -95,6 +97,12 @@ def test_verdicts_are_strict_and_retries_bounded(judge, tmp_path):
         assert len(judge.requests) == tries
 
 
+def test_a_judge_that_refuses_a_token_limit_and_a_temperature_works(judge, tmp_path):
+    judge.reply = lambda body: "true" if body.keys() == {"model", "messages"} else 400
+    ours = Judge(agent.Args(judge_model="j", judge_url=judge.url), tmp_path, agent.JUDGE_PROMPT, engine_settings={})
+    assert ours.accepts(Problem("q", "a", "", "", None), "a")
+
+
 def generated_tasks(args, chat, count, judge=None):
     _, file = agent.load_mail(args, chat)
     file.environment = functools.partial(file.environment, judge=judge)
@@ -106,7 +114,7 @@ def test_a_judge_that_always_fails_is_down_however_small_the_batches(judge, chat
     tasks = generated_tasks(args, chat, 1, Judge(args, tmp_path, agent.JUDGE_PROMPT, engine_settings={}))
     judge.reply = lambda body: 500
     engine = ScriptedEngine(chat, [as_call("answer", answer="b", sources=[])] * 3)
-    batches = [agent.rollout(args, chat, engine, tasks, greedy=True) for _ in range(3)]
+    batches = [scheduler.wait(agent.rollout(args, engine, tasks, greedy=True)) for _ in range(3)]
     assert [bool(judge_outage(batch)) for batch in batches] == [False, False, True]
 
 
@@ -131,18 +139,17 @@ def test_a_run_whose_judge_goes_down_loses_nothing(train, judge, tmp_path):
 def test_a_slow_episode_does_not_hold_up_the_others_turns(chat, tmp_path):
     args = agent.Args(rollout="server", mail_cache=str(tmp_path), group_size=1, max_turns=3, max_model_len=2000)
     tasks = generated_tasks(args, chat, 2)
-    fast_turns = threading.Semaphore(0)
+    fast_turns = asyncio.Semaphore(0)
+    first_prompt = tasks[0].play_written(lambda _: []).tokens
 
-    def generate(requests):
-        if requests[0].group == 0 and len(requests[0].prompt) == first_length:
-            assert all(fast_turns.acquire(timeout=30) for _ in range(3))
-        fast_turns.release()
-        return [Completion([2], [0.0], True)]
+    class Engine(scheduler.Engine):
+        async def sample(self, request):
+            for _ in range(3 * (request.prompt == first_prompt)):
+                await asyncio.wait_for(fast_turns.acquire(), 30)
+            fast_turns.release()
+            return Completion([2], [0.0], True)
 
-    with tasks[0].open(Episode(group=0)) as env:
-        first_length = len(env.prompt()[1])
-    engine = types.SimpleNamespace(generate=generate, version=0)
-    episodes = agent.rollout(args, chat, engine, tasks)
+    episodes = scheduler.wait(agent.rollout(args, Engine(), tasks))
     assert [len(episode.turns) for episode in episodes] == [3, 3]
 
 

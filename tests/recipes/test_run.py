@@ -308,8 +308,7 @@ class RecordingLLM:
 
 
 @pytest.mark.parametrize("interval", [1, 2])
-@pytest.mark.parametrize("flags", ["", "--rollout-timeout None"], ids=["as_a_stream", "in_batches"])
-def test_the_gpu_order_of_sleep_wake_and_reload(train, monkeypatch, interval, flags):
+def test_the_gpu_order_of_sleep_wake_and_reload(train, monkeypatch, interval):
     events, real_train = [], grpo.train
     vllm = types.SimpleNamespace(
         LLM=lambda **kw: RecordingLLM(events, **kw), SamplingParams=types.SimpleNamespace, __spec__=True
@@ -320,7 +319,7 @@ def test_the_gpu_order_of_sleep_wake_and_reload(train, monkeypatch, interval, fl
     monkeypatch.setitem(sys.modules, "runtime.engine.vllm_cpu", mock.Mock())
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("empty"))
     monkeypatch.setattr(grpo, "train", lambda *given: events.append("train") or real_train(*given))
-    train(f"--rollout colocate --total-steps 4 --sync-interval {interval} --eval-interval 0 --gap-per-lag 5 {flags}")
+    train(f"--rollout colocate --total-steps 4 --sync-interval {interval} --eval-interval 0 --gap-per-lag 5")
     synced = "sample sleep(2) train empty wake(weights) reload_weights empty wake(kv_cache) reset "
     kept = "sample sleep(1) train empty wake(weights+kv_cache) "
     assert events == ("reload_weights reset " + (synced * 4 if interval == 1 else (kept + synced) * 2)).split()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scripted_engine import load_tasks
 
 import grpo_multistep as grpo
+from runtime.engine import scheduler
 from tasks import calculator
 from tasks.contract import Task, load_task_file, read_tasks
 from utils.episodes import Completion
@@ -108,12 +109,11 @@ def test_every_gsm8k_answer_is_read_and_scores(chat):
         assert env.reward() == 1
 
 
-class ScriptedEngine:
+class ScriptedEngine(scheduler.BatchEngine):
     """Spells each reply one character a token, which is not how the tokenizer would split it."""
 
-    version = 0
-
     def __init__(self, chat, replies):
+        super().__init__()
         self.replies = [[token for character in reply for token in chat.encode(character)] + [2] for reply in replies]
         self.calls = []
 
@@ -130,7 +130,7 @@ def play(chat, replies=("<calc>1000+300</calc>", "<answer>1234</answer>"), **fla
     engine = ScriptedEngine(chat, replies)
     args = grpo.Args(**{"max_response_tokens": 30, "group_size": 2} | flags)
     task = Task(load_task_file(args, chat, args.max_model_len, args.max_response_tokens), ROW)
-    return grpo.rollout(args, chat, engine, {0: task, 1: task}), engine
+    return scheduler.wait(grpo.rollout(args, engine, {0: task, 1: task})), engine
 
 
 def test_sampled_ids_reach_later_turns_and_the_loss_unchanged(chat):

@@ -11,6 +11,7 @@ from support import read_jsonl
 import bots_selector as bots
 import mix_chord as chord
 from runtime.chat.template import Chat
+from runtime.engine import scheduler
 from tasks import calculator, math_grader, maths
 from utils.config import parse_args
 from utils.errors import RunError
@@ -56,7 +57,7 @@ def test_chords_own_expert_reply_earns_the_reward_after_its_own_prompt(under_tem
     (task,), _, _ = chord.load_tasks(args, chat)
     (expert,) = chord.load_experts(args, chat, shown=[task], eval_tasks=[])
     engine = ScriptedEngine(chat, [chat.decode(expert.tokens[expert.trained[0] : -1])])
-    assert chord.rollout(args, chat, engine, {0: task}, greedy=True)[0].reward == 1
+    assert scheduler.wait(chord.rollout(args, engine, {0: task}, greedy=True))[0].reward == 1
     assert engine.prompts == [expert.tokens[: expert.trained[0]]]
 
 

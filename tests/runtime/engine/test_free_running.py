@@ -1,18 +1,21 @@
 """--free-running: the feed alone, then each recipe against a stand-in for a server. test_vllm.py has real ones."""
 
+import asyncio
 import importlib
 import random
 import threading
 import time
 import types
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import support
 from support import read_jsonl
 
 import grpo_multistep as grpo
-from runtime.engine import resolve
+from runtime.engine import resolve, scheduler
 from runtime.engine.feeds import open_feed
 from runtime.engine.sampler import TransformersSampler
 from utils.config import parse_args
@@ -27,11 +30,15 @@ def drive(folder, delay, tasks=24, stop_after=None, counts=None, **flags):
     run = Run(args, grpo.__file__, (), args.tasks_per_step, args.total_steps, args.max_items(tasks))
     engine = types.SimpleNamespace(version=run.step)
 
+    async def play(episode):
+        await asyncio.get_running_loop().run_in_executor(threads, delay, episode.info["task"], run)
+        return [episode]
+
     def rollout(batch):
         episodes = [Episode(group, [], [], info={"task": batch[group], "version": engine.version}) for group in batch]
-        delay(episodes[0].info["task"], run)
-        return episodes
+        return scheduler.start_batch(args, [play(episode) for episode in episodes])
 
+    threads = ThreadPoolExecutor(64)
     feed = open_feed(args, run, engine, None, range(tasks), rollout)
     while run.step != stop_after and run.next_step():
         groups = feed.take(counts[run.step - 1] if counts else None)
@@ -92,14 +99,15 @@ def test_groups_that_a_short_step_leaves_too_old_are_counted_and_played_again(tm
     assert dropped == 2 and sorted(groups) == list(range(6))
 
 
-class StandInServer:
+class StandInServer(scheduler.Engine):
     def __init__(self, args, chat, policy, folder):
+        super().__init__()
         self.sampler = TransformersSampler(args.model, "float32", chat.stop_ids, policy.tree_limit)
-        self.lock, self.urls, self.version = threading.Lock(), ["the only one"], 0
+        self.lock, self.urls = threading.Lock(), ["the only one"]
 
-    def generate(self, requests):
+    async def sample(self, request):
         with self.lock:
-            return self.sampler.generate(requests)
+            return replace(self.sampler.generate([request])[0], version=self.version)
 
     def load_weights(self, weights):
         with self.lock:

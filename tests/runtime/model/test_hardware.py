@@ -18,7 +18,7 @@ import transformers
 
 import grpo_multistep as grpo
 import selfplay_graph as selfplay
-from runtime.engine import client
+from runtime.engine import client, scheduler
 from runtime.engine import resolve as engine_resolve
 from runtime.model import hardware
 from runtime.model.hardware import GB, Card
@@ -197,9 +197,9 @@ def test_a_request_that_meets_a_passing_error_is_repeated(monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         engine = client.ServerClient({}, "float32", [2])
         engine.urls = [f"http://127.0.0.1:{server.server_port}"]
-        assert engine.generate([Request([1], 1, 1.0, seed=5)])[0].tokens == [7]
+        assert scheduler.submit(engine.sample(Request([1], 1, 1.0, seed=5))).result().tokens == [7]
         with pytest.raises(RunError, match="refused"):
-            engine.generate([Request([1], 1, 1.0, seed=6)])
+            scheduler.submit(engine.sample(Request([1], 1, 1.0, seed=6))).result()
         server.shutdown()
     assert seeds == [5, 5, 5, 6]
 

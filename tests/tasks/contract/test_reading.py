@@ -1,6 +1,7 @@
 """From a task file and its data to the tasks of a run: its options, the checks at the start, and the split."""
 
 import json
+import random
 from unittest import mock
 
 import pytest
@@ -154,11 +155,21 @@ def test_renaming_for_an_evaluation_set_leaves_the_files_own_rows_alone(load, tm
     assert (len(tasks), prompt_of(tasks[0]), prompt_of(evaluated)) == (20, "What is 0 + 1?", "Say 1")
 
 
-def test_each_prompt_is_tokenised_once(load, chat):
+def test_prompts_that_clearly_fit_are_not_tokenised(load, chat):
     with mock.patch.object(chat, "encode", wraps=chat.encode) as encode:
         load()
-    texts = [call.args[0] for call in encode.call_args_list]
-    assert [sum(f"What is {n} + 1?" in text for text in texts) for n in range(20)] == [1] * 20
+    assert sum("+ 1?" in call.args[0] for call in encode.call_args_list) == 1
+
+
+@pytest.mark.parametrize("limit", [60, 90, 150])
+def test_exactly_the_prompts_that_are_too_long_are_skipped(chat, tmp_path, limit):
+    rng = random.Random(limit)
+    words = ["What", " is", " 1", "é", "語", "+", " the", "\n"]
+    questions = {"".join(rng.choices(words, k=rng.randrange(1, 120))).strip() + "?" for _ in range(300)}
+    rows = write_rows(tmp_path, [{"question": question, "answer": "1"} for question in sorted(questions)])
+    kept = load_tasks(chat, f"--task {write_task(tmp_path, SUMS)} --dataset {rows} --max-model-len {limit}")
+    fitting = {one for one in questions if len(chat.prompt([{"role": "user", "content": one}])) < limit}
+    assert {task.row["question"] for side in kept for task in side} == fitting
 
 
 # ---- The split ----

@@ -1,0 +1,164 @@
+"""The one scheduler of episodes.
+
+Each episode is a coroutine on the play loop, which has a thread of its own, so episodes can go on while the trainer
+works. What touches torch or needs signals is sent to the main thread, which serves it whenever it waits for episodes.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from utils import lifetime
+from utils.episodes import Completion, Episode, Request, TaskError
+from utils.flags import EpisodeFlags
+
+T = TypeVar("T")
+Batch = Future[list[Episode]]
+_main_loop = asyncio.new_event_loop()
+
+
+class LoopThread(threading.Thread):
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name, daemon=True)
+        self.loop = asyncio.new_event_loop()
+        self.retired = False
+        self.start()
+
+    def run(self) -> None:
+        while not self.retired:
+            with contextlib.suppress(BaseException):  # asyncio lets a coroutine's SystemExit stop the whole loop
+                self.loop.run_forever()
+        self.loop.close()
+
+
+@functools.cache
+def _play_loop() -> asyncio.AbstractEventLoop:
+    return LoopThread("play").loop
+
+
+def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    """Start it on the play loop."""
+    return asyncio.run_coroutine_threadsafe(coroutine, _play_loop())
+
+
+async def in_main_thread(coroutine: Coroutine[Any, Any, T]) -> T:
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, _main_loop))
+
+
+def wait_for_any(futures: Iterable[Future[Any]]) -> None:
+    """Meanwhile the caller, which is the main thread, serves what is sent to it."""
+    futures = list(futures)
+    for future in futures:
+        future.add_done_callback(lambda _: _main_loop.call_soon_threadsafe(_main_loop.stop))
+    while not concurrent.futures.wait(futures, timeout=0).done:
+        _main_loop.run_forever()
+
+
+def wait(future: Future[T]) -> T:
+    wait_for_any([future])
+    return future.result()
+
+
+def start_batch(args: EpisodeFlags, groups: list[Coroutine[Any, Any, list[Episode]]]) -> Batch:
+    """Play the groups at once. An error other than a task's own is the batch's result, and so ends the run."""
+
+    async def play() -> list[Episode]:
+        seconds = math.inf if args.debug else args.episode_timeout
+        with lifetime.deadline(seconds, "sampling a batch of episodes", "--episode-timeout"):
+            return [episode for group in await asyncio.gather(*groups) for episode in group]
+
+    return submit(play())
+
+
+class Engine:
+    """What episodes sample from."""
+
+    def __init__(self) -> None:
+        self.version = 0  # training steps behind its weights
+        self.places: asyncio.Semaphore | None = None  # one for each episode that may play at once
+        self.concurrency = 0
+        self.unfinished = 0  # episodes, with those that wait for a place
+
+    async def sample(self, request: Request) -> Completion:
+        raise NotImplementedError
+
+    async def sample_all(self, requests: list[Request]) -> list[Completion]:
+        """For an episode that has several requests at once."""
+        return await asyncio.gather(*map(self.sample, requests))
+
+    async def play_all(self, plays: list[Coroutine[Any, Any, None]], concurrency: int) -> None:
+        """Over all calls, `concurrency` episodes play at once. They start in order."""
+        places = self.places = self.places or asyncio.Semaphore(concurrency)
+        self.concurrency = concurrency
+        self.unfinished += len(plays)
+
+        async def play_one(play: Coroutine[Any, Any, None]) -> None:
+            async with places:
+                with contextlib.suppress(TaskError):  # its episode has recorded it
+                    await play
+            self.unfinished -= 1
+            self.episode_ended()
+
+        await asyncio.gather(*map(play_one, plays))
+
+    def episode_ended(self) -> None:
+        pass
+
+
+class BatchEngine(Engine):
+    """Samples once every episode has asked or ended. Batches then do not depend on timing, nor does their rounding."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.asked: list[list[Request]] = []  # by each waiting episode
+        self.all_asked = asyncio.Event()
+        self.batch: asyncio.Task[dict[int, Completion]] | None = None
+
+    def generate(self, requests: list[Request]) -> list[Completion]:
+        raise NotImplementedError
+
+    def forget(self) -> None:
+        """Drop what is cached of earlier requests."""
+
+    async def sample(self, request: Request) -> Completion:
+        (completion,) = await self.sample_all([request])
+        return completion
+
+    async def sample_all(self, requests: list[Request]) -> list[Completion]:
+        if not requests:
+            return []
+        self.asked.append(requests)
+        self.batch = self.batch or asyncio.create_task(self._next_batch())
+        self._count_waiting()
+        completions = await self.batch
+        return [completions[id(request)] for request in requests]
+
+    def episode_ended(self) -> None:
+        self._count_waiting()
+        if not self.unfinished:
+            self.forget()  # a resumed run has no cache of the batch before, and would round differently
+
+    def _count_waiting(self) -> None:
+        if self.asked and len(self.asked) >= min(self.unfinished, self.concurrency):
+            self.all_asked.set()
+
+    async def _next_batch(self) -> dict[int, Completion]:
+        """By the `id` of the request."""
+        await self.all_asked.wait()
+        requests = [request for own in self.asked for request in own]
+        requests.sort(key=lambda request: (request.group, request.seed))
+        self.asked, self.batch = [], None
+        self.all_asked.clear()
+        return dict(zip(map(id, requests), await in_main_thread(self._generate(requests)), strict=True))
+
+    async def _generate(self, requests: list[Request]) -> list[Completion]:
+        completions = self.generate(requests)
+        for completion in completions:
+            completion.version = self.version
+        return completions

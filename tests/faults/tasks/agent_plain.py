@@ -1,0 +1,13 @@
+def generate_rows(n=20):
+    return [{"n": i} for i in range(n)]
+
+
+class Environment:
+    def __init__(self, row):
+        self.ask, self.got = [{"role": "user", "content": f"Number {row['n']}"}], []
+
+    def run(self, client):
+        self.got.append(client.chat.completions.create(model="m", messages=self.ask))
+
+    def reward(self):
+        return float(len(self.got))

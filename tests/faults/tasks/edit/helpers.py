@@ -1,0 +1,2 @@
+def score(r):
+    return 100 - len(r) % 2

@@ -1,0 +1,2 @@
+def score(r):
+    return 1.0

@@ -195,8 +195,9 @@ class Selector:
             p = self.guess()
         m = self.args.evidence or self.args.group_size
         n = np.full(len(p), self.rho * m)
-        p[tasks] = pass_rates  # explicit evidence
-        n[tasks] = m
+        times = np.bincount(tasks)[tasks]  # with --free-running, a task may come twice
+        p[tasks] = np.bincount(tasks, pass_rates)[tasks] / times  # explicit evidence
+        n[tasks] = m * times
         forgetting = self.args.forgetting  # towards the prior, Beta(1, 1)
         self.alpha = (1 - forgetting) * self.alpha + forgetting + n * p
         self.beta = (1 - forgetting) * self.beta + forgetting + n * (1 - p)
@@ -222,8 +223,20 @@ class Selector:
         return {"selector:alpha": torch.from_numpy(self.alpha), "selector:beta": torch.from_numpy(self.beta)}
 
 
+def passed(episode: Episode) -> float:
+    """Where the task has no `correct`, a reward between 0 and 1 counts as that share of a pass."""
+    return min(max(episode.reward, 0), 1) if episode.correct_by_reward else episode.correct
+
+
 def pass_rates_of(groups: list[list[Episode]]) -> dict[int, float]:
-    return {group[0].group: statistics.fmean(episode.correct for episode in group) for group in graded(groups)}
+    return {group[0].group: statistics.fmean(map(passed, group)) for group in graded(groups)}
+
+
+def is_blind(groups: list[list[Episode]]) -> bool:
+    """Whether the rewards differ, but only below 0, where no pass rate shows it."""
+    episodes = [episode for group in graded(groups) for episode in group if episode.correct_by_reward]
+    rewards = {episode.reward for episode in episodes}
+    return len(rewards) > 1 and max(rewards) <= 0
 
 
 def selection_metrics(selector: Selector, tasks: list[int], pass_rates: dict[int, float]) -> dict[str, float]:
@@ -618,6 +631,7 @@ def main(args: Args) -> None:
         run.log()
 
     feedback = []  # batches that the selector has yet to see
+    blind_steps = 0
     while run.next_step():
         with run.timed("time/rollout"):
             groups = feed.take()  # a new batch, or with --free-running the groups that are ready; every rank gets all
@@ -649,6 +663,9 @@ def main(args: Args) -> None:
         run.log()
         alarms.warn_if_stuck()
         alarms.stop_if_broken()
+        blind_steps += args.selector == "bots" and is_blind(groups)
+        if blind_steps == run.step == args.patience:
+            run.stop("no reward has been above 0, so every pass rate is 0: give the task's Environment a `correct`")
         if run.saves:
             run.state |= {"capability": selector.capability, "rho": selector.rho}
             run.save(checkpoint.training_tensors(policy.model, optimizer) | selector.tensors())

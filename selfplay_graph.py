@@ -413,7 +413,7 @@ async def play_swarm(
                     episode.truncate("--max-response-tokens")
                 else:
                     episode.truncate("--max-model-len")
-        swarm.record(episode)
+        await worker.call(swarm.record, episode)
 
 
 async def play_group(

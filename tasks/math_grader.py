@@ -43,12 +43,16 @@ class MathGrader:
                 command = [sys.executable, "-P", __file__, str(self.seconds)]
                 self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             assert self.process.stdin and self.process.stdout
-            with contextlib.suppress(BrokenPipeError):
-                print(json.dumps([given, truth]), file=self.process.stdin, flush=True)
-            if verdict := self.process.stdout.readline():
-                return json.loads(verdict)
-            self.process.wait()
-            return None
+            verdict = ""
+            try:
+                with contextlib.suppress(BrokenPipeError):
+                    print(json.dumps([given, truth]), file=self.process.stdin, flush=True)
+                verdict = self.process.stdout.readline()
+            finally:
+                if not verdict:  # if this episode was interrupted, the next must not read its verdict
+                    self.process.kill()
+                    self.process.wait()
+            return json.loads(verdict) if verdict else None
 
 
 def _boxed(answer: str) -> str:

@@ -20,7 +20,7 @@ from utils.errors import RunError, require
 from utils.files import open_text
 from utils.flags import NAMES_DATA, RunFlags
 from utils.job import say
-from utils.redaction import HIDDEN, hidden_command, hidden_flag
+from utils.redaction import HIDDEN, hidden_flag
 
 Args = TypeVar("Args", bound=RunFlags)
 ROOT = Path(__file__).parents[1]
@@ -30,9 +30,7 @@ MAX_PRESET_CHARS = 1_000_000
 
 
 def parse_args(cls: type[Args], argv: list[str] | None = None) -> Args:
-    if argv is None:
-        argv = sys.argv[1:]
-        sys.argv[1:] = hidden_command(argv)  # trackers record it
+    argv = sys.argv[1:] if argv is None else argv
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     early.add_argument("--config")
     path = early.parse_known_args(argv)[0].config

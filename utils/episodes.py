@@ -8,6 +8,7 @@ from typing import Any
 
 from utils import job
 from utils.chat import Message
+from utils.errors import RunError
 from utils.redaction import hide
 
 _positions: list[int] = []
@@ -88,12 +89,15 @@ class Outage(RuntimeError):
     """What grades episodes has stopped working for all of them. The run saves, and stops."""
 
 
-class TaskError(Exception):
+class TaskError(RunError):
     """A task's own code has raised `cause`, broken the contract, or run out of time. That fails its episode alone."""
 
     def __init__(self, cause: BaseException, overdue: bool = False) -> None:
-        super().__init__(repr(cause))
         self.cause, self.overdue = cause, overdue
+
+    def __str__(self) -> str:
+        """Outside a batch, as under `--inspect`, it ends the run."""
+        return "the task failed: " + "".join(traceback.format_exception(self.cause)).rstrip()
 
 
 def checked_reward(value: Any) -> float | dict[str, float]:
@@ -126,6 +130,7 @@ class Episode:
     truncated: bool = False
     info: dict[str, Any] = field(default_factory=dict)  # what else a recipe records; it goes into the transcript
     limit: str | None = None  # the flag whose limit truncated it
+    correct_by_reward: bool = False  # the task has no `correct` of its own
 
     def add_turn(self, completion: Completion, text: str) -> None:
         self.turns.append(Turn(len(self.tokens), completion.logprobs, completion.version))

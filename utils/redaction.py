@@ -9,7 +9,8 @@ from urllib.parse import unquote
 HIDDEN = re.compile(r"<hidden(?::(\w+))?>")  # stands for a secret, with the environment variable that holds it
 SECRET_NAME = re.compile(r"(api|access|secret|private)[-_]?key$|secret$|passw(or)?d$|credentials?$|authorization$")
 URL_LOGIN = re.compile(r"://(?:[^/\s:@]*:)?([^/\s]+)@")  # the password, or a token in the place of the user
-NAMED_VALUE = re.compile(r"""([\w-]+)["']?\s*[=:]\s*(?="([^"]*)"|'([^']*)'|([^&,}{\n]*))""")  # in JSON, YAML or a query
+# Within JSON, YAML or a URL's query.
+NAMED_VALUE = re.compile(r"""[?&{,;=]\s*["']?([\w-]+)["']?\s*(?=[=:]\s*(?:"([^"]*)"|'([^']*)'|([^&,;}{\n]*)))""")
 SHORTEST_IN_TEXT = 6  # a shorter secret is hidden in flags and URLs, but not in text, where it would match by chance
 _known: dict[str, str] = {}  # each secret, and what stands for it
 

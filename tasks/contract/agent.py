@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from runtime.chat.template import TemplateRefusal
 from runtime.chat.tool_formats import Schema
 from tasks.contract.endpoint import AgentCall, Line, Response, read_agents_message, refusal
-from tasks.contract.environment import Observation, TaskEnvironment
+from tasks.contract.environment import Observation, TaskEnvironment, task_at_fault
 from tasks.contract.worker import unwrapped
 from utils.chat import Message
 from utils.data import UnusableRow
@@ -53,7 +53,8 @@ class AgentEnvironment(TaskEnvironment):
         else:
             self._agent = self._worker.start(lambda: self._own.run(self._line.client(is_async=False)))
         self._agent.add_done_callback(lambda _: self._line.calls.put_nowait(None))
-        opening = await self._next_observation()
+        with task_at_fault():
+            opening = await self._next_observation()
         if opening:
             self._transcript += opening.messages
             return opening

@@ -22,6 +22,7 @@ from utils.errors import RunError, require
 from utils.redaction import hide
 
 MAX_ERROR_CHARS = 300
+ABSENT = object()
 
 
 def optional(owner: Any, name: str) -> Any:
@@ -254,7 +255,10 @@ class TaskEnvironment:
     async def is_correct(self) -> bool:
         """Once the episode has its reward."""
         with task_at_fault():
-            correct = await self._worker.call(getattr, self._own, "correct", self._episode.reward >= 1)
+            correct = await self._worker.call(getattr, self._own, "correct", ABSENT)
+            self._episode.correct_by_reward = correct is ABSENT
+            if correct is ABSENT:
+                return self._episode.reward >= 1
             return bool(await self._worker.call(correct) if callable(correct) else correct)
 
 

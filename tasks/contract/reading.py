@@ -188,7 +188,7 @@ def _check_demonstrations(tasks: list[Task]) -> None:
         try:
             episode = task.demonstrate()
         except TaskError as error:
-            missed.append(str(error))
+            missed.append(repr(error.cause))
             continue
         if episode is None:
             return

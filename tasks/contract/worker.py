@@ -85,6 +85,8 @@ class Worker:
         self.seconds = self.seconds_left = math.inf if args.debug else args.rollout_timeout or math.inf
         self.jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
         self.busy: dict[Future[Any], _Thread | _Coroutine] = {}  # what has been started, by its outcome
+        self.newest: Future[Any] | None = None  # the outcome of the last call
+        self.abandoned: dict[Future[Any], _Thread | _Coroutine] = {}
         self.release: Callable[[], None] = lambda: None  # lets go of code that waits for us
         self.own_close: Callable[[], Any] | None = None
         self.stays_open = False  # after a block that did not fail
@@ -114,17 +116,18 @@ class Worker:
         if self.jobs is None:
             self.jobs = queue.SimpleQueue()
             self.thread = _Thread(functools.partial(_serve, self.jobs))
-        outcome: Future[Any] = Future()
-        self.busy[outcome] = self.thread
-        self.jobs.put((function, outcome))
-        return asyncio.wrap_future(outcome)
+        self.newest = Future()
+        self.busy[self.newest] = self.thread
+        self.jobs.put((function, self.newest))
+        return asyncio.wrap_future(self.newest)
 
     async def start_coroutine(self, awaitable: Awaitable[Any]) -> Outcome:
         """The wait for the shared loop is another episode's doing, and does not count as this one's time."""
         coroutine = _Coroutine(awaitable, self.busy)
         await coroutine.begin(patience=self.seconds)
-        self.busy[coroutine.outcome] = coroutine
-        return asyncio.wrap_future(coroutine.outcome)
+        self.newest = coroutine.outcome
+        self.busy[self.newest] = coroutine
+        return asyncio.wrap_future(self.newest)
 
     async def within_time(self, awaitable: Awaitable[T]) -> T:
         before = time.monotonic()
@@ -133,32 +136,34 @@ class Worker:
                 return await awaitable
         except TimeoutError:
             overdue = TimeoutError(f"the episode's own code took more than {self.seconds:g} s (--rollout-timeout)")
-            for work in self._unfinished().values():
+            for work in _unfinished(self.busy).values():
                 overdue.add_note("It was in:\n" + "".join(traceback.StackSummary.extract(work.frames()).format()))
             raise TaskError(overdue, overdue=True) from None
         finally:
             self.seconds_left -= time.monotonic() - before
 
-    def _unfinished(self) -> dict[Future[Any], "_Thread | _Coroutine"]:
-        return {outcome: work for outcome, work in list(self.busy.items()) if not outcome.done()}
-
     async def interrupt(self) -> None:
-        """End what still runs. If the episode's thread is stuck, later calls get a new one."""
-        unfinished = self._unfinished()
+        """End the call that still runs, with its threads. If the episode's thread is stuck, later calls get a new one.
+
+        What a finished call has left running may serve other episodes, and stays.
+        """
+        is_running = self.newest and not self.newest.done() and self.newest not in self.abandoned
+        unfinished = _unfinished(self.busy) if is_running else {}
         for work in unfinished.values():
             work.interrupt()
         self.release()
         if not unfinished:
             return
+        self.abandoned |= unfinished
         if any(isinstance(work, _Coroutine) for work in unfinished.values()):
             await _Coroutine(asyncio.sleep(0), {}).begin(patience=END_SECONDS)  # replaces a loop that it has blocked
         await self._let_end()
-        if self.jobs and self.thread in self._unfinished().values():
+        if self.jobs and self.thread in _unfinished(self.abandoned).values():
             self.jobs.put(None)
             self.jobs = None
 
     async def _let_end(self) -> None:
-        if unfinished := self._unfinished():
+        if unfinished := _unfinished(self.abandoned):
             ended = asyncio.gather(*map(asyncio.wrap_future, unfinished), return_exceptions=True)
             await asyncio.wait([ended], timeout=END_SECONDS)
 
@@ -175,8 +180,12 @@ class Worker:
             await self.interrupt()
         if self.jobs:
             self.jobs.put(None)
-        if self._unfinished():
+        if _unfinished(self.abandoned):
             self.episode.info["hung"] = True
+
+
+def _unfinished(started: dict[Future[Any], T]) -> dict[Future[Any], T]:
+    return {outcome: work for outcome, work in started.copy().items() if not outcome.done()}
 
 
 def _serve(jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> None:

@@ -9,6 +9,7 @@ from support import read_jsonl, without_timings
 
 import bots_selector as bots
 from utils.config import parse_args
+from utils.errors import RunError
 
 NOISY_BOTS = support.ROOT / "tests/lib/noisy_bots.py"
 OWN_RATES = "--feature-keys weak strong "
@@ -81,3 +82,29 @@ def test_the_preset_runs_when_scaled_down(train, tmp_path):
     flags = f"--config {support.ROOT}/configs/bots_selector/guru_math.yaml --dataset {data} --eval-sets aime24={data}"
     step = train(flags + " --num-engines 1 --max-model-len 1024 --total-steps 1")[0][1]
     assert step["grad_norm"] > 0 and "eval/aime24/pass@8" in step
+
+
+GRADED = """
+    def generate_rows():
+        return [{"n": n} for n in range(20)]
+
+    class Environment:
+        def __init__(self, row):
+            self.n = row["n"]
+
+        def prompt(self):
+            return [{"role": "user", "content": f"Number {self.n}"}]
+
+        def reward(self):
+            return self.n / 40
+"""
+
+
+def test_pass_rates_follow_a_reward_that_stays_under_one(train, tmp_path):
+    steps, _ = train(f"--task {write_task(tmp_path, GRADED)} --total-steps 1 --eval-interval 0")
+    assert steps[1]["reward/accuracy"] == 0 < steps[1]["selector/pass_rate_std"]
+
+
+def test_a_run_whose_rewards_stay_under_zero_stops_and_says_why(train, tmp_path):
+    with pytest.raises(RunError, match="every pass rate is 0: give the task's Environment a `correct`"):
+        train(f"--task {write_task(tmp_path, GRADED.replace('/ 40', '- 40'))} --total-steps 9 --eval-interval 0")

@@ -81,3 +81,9 @@ def test_a_grader_failure_leaves_the_baseline_the_loss_and_the_pass_rate():
     metrics = bots.episode_metrics(args, groups, 1)
     assert (metrics["reward/mean"], metrics["reward/failures"]) == (2, 3)
     assert groups[1][0].transcript("train")["reward"] is None
+
+
+def test_a_task_that_comes_twice_in_a_batch_counts_twice():
+    ours = selector([[]] * 3, forgetting=0, evidence=4)
+    ours.update([2, 0, 2], [1.0, 0.25, 0.5])
+    assert (ours.alpha.tolist(), ours.beta.tolist()) == ([2, 1, 7], [4, 1, 3])

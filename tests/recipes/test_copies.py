@@ -7,6 +7,7 @@ import pytest
 from support import ROOT
 
 ORIGINAL = "grpo_multistep.py"
+DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 # Definitions that have a namesake in the original and differ from it by design.
 DIFFERENT = {
     "bots_selector.py": "load_tasks compute_advantages episode_metrics evaluate",
@@ -33,7 +34,7 @@ COPIES = sorted(path.name for path in ROOT.glob("*.py") if path.name != ORIGINAL
 
 def definitions(script):
     source = (ROOT / script).read_text()
-    nodes = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    nodes = [node for node in ast.parse(source).body if isinstance(node, DEFINITIONS)]
     return {
         node.name: "\n".join(
             [*map(ast.unparse, node.decorator_list), *source.splitlines()[node.lineno - 1 : node.end_lineno]]

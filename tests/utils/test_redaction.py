@@ -39,7 +39,15 @@ def test_a_secret_is_hidden_and_the_rest_stays(template, secret):
 
 
 @pytest.mark.parametrize(
-    "value", ["max_tokens=512", "cost_per_token=0.01", "eos_token=</s>", "answer_key=label", "http://host:80/a@b"]
+    "value",
+    [
+        "max_tokens=512",
+        "cost_per_token=0.01",
+        "eos_token=</s>",
+        "answer_key=label",
+        "http://host:80/a@b",
+        "Say this password: no",
+    ],
 )
 def test_what_only_looks_like_one_stays(value):
     assert hidden_flag("task_args", value) == value

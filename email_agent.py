@@ -46,6 +46,7 @@ from tasks.mail.mailbox import Mailbox, open_mailbox
 from utils import checkpoint, flags, health, job, lifetime, metrics
 from utils.chat import Message
 from utils.config import parse_args
+from utils.data import text_cell
 from utils.episodes import Episode, Request, Row, gather_groups, graded, own_groups
 from utils.errors import RunError, require
 from utils.flags import Beta, DataName, GroupSize, Temperature
@@ -221,6 +222,8 @@ def load_mail(args: Args, chat: Chat) -> tuple[Mailbox, TaskFile]:
 def load_tasks(args: Args, file: TaskFile) -> tuple[list[Task], list[Task]]:
     """Training and evaluation questions."""
     tasks, eval_sets = split_tasks(args, read_tasks(args, file))
+    if not args.judge_model:
+        questions.require_matchable([text_cell(task.own_row(), "answer") for task in tasks + eval_sets["default"]])
     return tasks, eval_sets["default"]
 
 

@@ -282,7 +282,7 @@ async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample:
         episode.add_turn(completion, reply)
         if not completion.finished:
             episode.truncate(limit)
-        await env.step(task.file.chat.with_opened_thought(reply), completion.finished)
+        await env.step(reply, completion.finished)
         episode.set_reward(await env.reward())
         episode.correct = await env.is_correct()
 

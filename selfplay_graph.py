@@ -37,6 +37,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from runtime import adapters
 from runtime.chat.template import Chat, load_chat
+from runtime.chat.tool_formats import ToolFormat
 from runtime.engine import client, colocated, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing
 from runtime.model.logprobs import TokenLogprobs
@@ -408,7 +409,8 @@ async def play_swarm(
                 episode.add_call(request.prompt, completion, "")
                 agent.tokens = request.prompt + completion.tokens
                 if completion.finished:
-                    agent.messages[-1]["content"] = chat.decode(completion.text_tokens)
+                    sampled = chat.decode(completion.text_tokens)
+                    agent.messages[-1]["content"] = ToolFormat(chat).tagged(request.prompt, sampled)
                 elif request.max_tokens == args.max_response_tokens:
                     episode.truncate("--max-response-tokens")
                 else:

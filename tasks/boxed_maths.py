@@ -6,8 +6,7 @@ accelerate launch grpo_multistep.py --config configs/grpo_multistep/standard.yam
 from typing import Any
 
 from tasks.math_grader import MathGrader
-from tasks.maths import last_boxed, read_answer, read_prompt
-from utils.chat import strip_reasoning
+from tasks.maths import asked_mark, given_answer, read_answer, read_prompt, written_answer
 
 INSTRUCTION = r"Think step by step, and put the final answer in \boxed{}."
 GRADER = MathGrader(seconds=5)
@@ -16,7 +15,9 @@ GRADER = MathGrader(seconds=5)
 class Environment:
     def __init__(self, row: dict[str, Any]) -> None:
         self.messages = read_prompt(row, "question")
-        self.messages[-1]["content"] += "\n" + INSTRUCTION
+        self.mark = asked_mark(self.messages)
+        if not self.mark:
+            self.messages[-1]["content"] += "\n" + INSTRUCTION
         self.answer = read_answer(row, "solution" if "solution" in row and "answer" not in row else "answer")
         self.given: str | None = None
 
@@ -24,11 +25,11 @@ class Environment:
         return self.messages
 
     def step(self, reply: str) -> None:
-        self.given = last_boxed(strip_reasoning(reply))
+        self.given = given_answer(reply, self.mark)
 
     def reward(self) -> bool | None:
         """None where the grader ran out of time: the episode is then left out."""
         return GRADER.equal(self.given, self.answer) if self.given else False
 
     def demonstration(self) -> list[str]:
-        return [rf"\boxed{{{self.answer}}}"]
+        return [written_answer(self.answer, self.mark)]

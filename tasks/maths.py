@@ -20,6 +20,8 @@ INSTRUCTION = r"Put the final answer in \boxed{}."
 GRADER = MathGrader(seconds=5)
 BOX = re.compile(r"\\boxed\s*\{")
 BRACES = re.compile(r"\\.|[{}]")  # an escaped brace is text
+# verl's GSM8K prompts ask for the answer after "####", and DAPO's for a line "Answer: $Answer".
+ASKED_MARK = re.compile(r"""(?:["'`]|after )(?:####|Answer:)|Answer: \$Answer|#### ?<""")
 OTHER_QUESTION_COLUMNS = ["problem", "prompt"]  # these stand in for `question`
 WORKED_EXAMPLES = ["What is 31 + 26?", r"\boxed{57}", "What is 7 * 4?", r"\boxed{28}"]  # user and assistant in turn
 # The built-in pool: an operator, the digits of its two operands, and the pass rates of SmolLM2-135M-Instruct and
@@ -60,6 +62,28 @@ def last_boxed(text: str) -> str | None:
     """What the last `\\boxed{...}` holds, or None where there is none or it never closes."""
     boxes = list(BOX.finditer(text))
     return _box_at(text, boxes[-1].end()) if boxes else None
+
+
+def asked_mark(prompt: list[Message]) -> str | None:
+    """What is to stand before the answer, where a row's own prompt asks for that and not for a box."""
+    text = "\n".join(message["content"] for message in prompt)
+    asked = ASKED_MARK.search(text)
+    if not asked or r"\boxed" in text:
+        return None
+    return "####" if "####" in asked[0] else "Answer:"
+
+
+def given_answer(reply: str, mark: str | None) -> str | None:
+    """The line that follows the last `mark`, or else the last box."""
+    text = strip_reasoning(reply)
+    if not mark or mark not in text:
+        return last_boxed(text)
+    line = text.rpartition(mark)[2].strip().partition("\n")[0]
+    return last_boxed(line) or line.strip(" *$.") or None
+
+
+def written_answer(answer: str, mark: str | None) -> str:
+    return f"{mark} {answer}" if mark else rf"\boxed{{{answer}}}"
 
 
 def _final_boxes(solution: str) -> str:
@@ -120,7 +144,8 @@ def read_answer(row: dict[str, Any], answer_column: str) -> str:
 class Environment:
     def __init__(self, row: dict[str, Any]) -> None:
         prompt = read_prompt(row, "question")
-        if not any(r"\boxed" in message["content"] for message in prompt):
+        self.mark = asked_mark(prompt)
+        if not self.mark and not any(r"\boxed" in message["content"] for message in prompt):
             prompt[-1]["content"] += "\n" + INSTRUCTION
         self.problem = Problem(prompt, read_answer(row, "answer"))
         self.given: str | None = None
@@ -129,9 +154,11 @@ class Environment:
         return self.problem.prompt
 
     def step(self, reply: str) -> str | None:
-        """A reply with no box is asked for one."""
-        self.given = last_boxed(strip_reasoning(reply))
-        return INSTRUCTION if self.given is None else None
+        """A reply with no answer is asked for one."""
+        self.given = given_answer(reply, self.mark)
+        if self.given is not None:
+            return None
+        return f'Put the final answer after "{self.mark}".' if self.mark else INSTRUCTION
 
     def reward(self) -> float:
         """1 or 0, or NaN where the grader failed."""
@@ -139,7 +166,7 @@ class Environment:
         return math.nan if verdict is None else float(verdict)
 
     def demonstration(self) -> list[str]:
-        return [rf"\boxed{{{self.problem.answer}}}"]
+        return [written_answer(self.problem.answer, self.mark)]
 
     def split_key(self) -> list[Message]:
         return self.problem.prompt

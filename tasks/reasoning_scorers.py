@@ -36,6 +36,8 @@ def parse_formula(text: str, local_dict: dict[str, Any] | None = None) -> Any:
                 return OPERATORS[type(op)](build(left, power), build(right, power))
             case ast.Call(func=ast.Name(id=name), args=[argument], keywords=[]) if name in FUNCTIONS.split():
                 return getattr(sympy, name)(build(argument, power))
+            case ast.Call(func=ast.Name(id="Integral"), args=[integrand, ast.Name() as variable], keywords=[]):
+                return sympy.Integral(build(integrand, power), build(variable, power))  # some references hold one
         raise ValueError("not a formula")
 
     return build(ast.parse(text.strip(), mode="eval").body, power=1)

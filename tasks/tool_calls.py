@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from runtime.chat.conversations import json_objects, read_message
-from runtime.chat.tool_formats import call_blocks
+from runtime.chat.replies import call_blocks
 from tasks import toolace
-from utils.chat import Message, strip_reasoning
+from utils.chat import Message
 from utils.data import DataRow, UnusableRow, text_cell
 
 COLUMNS = ("system", "raw_system", "tools", "conversations", "answer", "messages")
@@ -73,8 +73,11 @@ def parse_reply(reply: str, think: bool) -> list[Call] | None:
         in_order = reply.find("<think>") < reply.find("</think>") < reply.find("<tool_call>")
         if not (thinks_once and in_order):
             return None
-    blocks = call_blocks(strip_reasoning(reply))
-    return load_calls(blocks[-1]) if blocks else None
+    blocks = call_blocks(reply)
+    if not blocks:
+        return None
+    # The reward is for the format too, so its JSON is held to a stricter form than a call that only has to run.
+    return load_calls(blocks[-1].written.removeprefix("<tool_call>").removesuffix("</tool_call>"))
 
 
 def same_calls(given: list[Call], expected: list[Call]) -> bool:

@@ -182,8 +182,8 @@ class TaskFlags(EpisodeFlags):
     task_args: tuple[str, ...] = ()  # arguments of its generate_rows and configure, each as name=value
     question_column: str = "question"  # column that the task reads as `question`
     answer_column: str = "answer"  # column that the task reads as `answer`
-    tool_call_parser: str | None = None  # one of vLLM's, for the model's calls (default: the first that can read them)
-    reasoning_parser: str | None = None  # one of vLLM's, for its reasoning (default: all up to </think>)
+    tool_call_parser: str | None = None  # one of vLLM's, for the model's calls (default: as the template writes them)
+    reasoning_parser: str | None = None  # one of vLLM's, for its reasoning (default: by the template's marks)
 
 
 @dataclass

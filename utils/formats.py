@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ Located = tuple[str, Any]  # ("train.jsonl line 7", the row)
 Remark = Callable[[str], None]  # takes what the user should know about a source
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 MAX_ROW_CHARS = 8_000_000
-JSON_DECODER = json.JSONDecoder(strict=False)
+# pandas writes an empty cell as NaN. Here it is empty as in a CSV file, so that no "nan" enters a prompt.
+JSON_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda name: "" if name == "NaN" else float(name))
 JSON_SEPARATORS = re.compile(r"[\s,\ufeff\x1a]+")  # joining files leaves byte order marks and DOS's end-of-file mark
 DELIMITERS = {".csv": ",\t;|", ".tsv": "\t,;|"}  # the likeliest first
 HEADER_SEARCH_LINES = 30
@@ -240,6 +242,8 @@ def own_fields(row: dict[str, Any], remark: Remark) -> dict[str, Any]:
             return {key: own(item, in_arguments or key == "arguments") for key, item in present.items()}
         if isinstance(value, list):
             return [own(item, in_arguments) for item in value]
+        if isinstance(value, float) and math.isnan(value):
+            return ""
         if in_arguments and isinstance(value, float) and value.is_integer():
             remark("note: Arrow merges types, so an argument such as 1.0 may have been 1; JSON text would keep it")
         return value

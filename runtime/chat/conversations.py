@@ -5,9 +5,10 @@ import json
 import re
 from typing import Any
 
-from runtime.chat.masking import REASONING_KEYS, Example, reply_examples, text_example, trained_positions
+from runtime.chat.call_syntax import PROBE_CALL
+from runtime.chat.masking import Example, own_call, reply_examples, text_example, trained_positions
 from runtime.chat.row_meaning import WEIGHTS, check_demonstration, check_text_only, is_empty, is_trained
-from runtime.chat.template import Chat, ToolResult
+from runtime.chat.template import REASONING_KEYS, Chat, ToolResult
 from utils.chat import Message
 from utils.data import DataRow, UnusableRow, keeping_indent, text_cell
 from utils.episodes import Row
@@ -24,6 +25,7 @@ PAIR_COLUMNS = (
 COLUMNS = (*LIST_COLUMNS, *itertools.chain(*PAIR_COLUMNS), "input", "system", "tools", "text")
 ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool", "function": "tool"}
 ROLES |= {"developer": "system"}
+WRAPPED_RESULT = re.compile(r"<tool_response>(.*?)</tool_response>", re.DOTALL)
 MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", *WEIGHTS, *REASONING_KEYS)
 
 
@@ -74,6 +76,12 @@ def read_message(turn: dict[str, Any]) -> Message:
     sharegpt_content = fields.pop("value", None)
     content = fields.pop("content", sharegpt_content)
     calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
+    if role == "assistant" and isinstance(content, list):  # LLaMA-Factory keeps reasoning and calls among the parts
+        thoughts, content = _take_parts(content, "reasoning", "thinking")
+        called, content = _take_parts(content, "tool_call")
+        calls = calls or called
+        if thoughts:
+            fields["reasoning_content"] = "".join(_content_text(thought, role) for thought in thoughts)
     if written_role == "function_call":  # ShareGPT writes the call in the place of the text
         calls = content
         content = ""
@@ -85,6 +93,17 @@ def read_message(turn: dict[str, Any]) -> Message:
     if role == "assistant" and not calls and not text.strip():
         raise UnusableRow("a message has no text")
     return fields | {"role": role, "content": text}
+
+
+def _take_parts(parts: list[Any], *kinds: str) -> tuple[list[Any], list[Any]]:
+    """The values of the parts of these kinds, and the other parts."""
+    taken, others = [], []
+    for part in parts:
+        if isinstance(part, dict) and part.get("type") in kinds:
+            taken.append(part.get("value") or part.get("text") or part.get(part["type"]) or "")
+        else:
+            others.append(part)
+    return taken, others
 
 
 def _text_of_part(part: Any) -> str | None:
@@ -179,6 +198,18 @@ def _conversation(row: dict[str, Any], column: str | None) -> list[Message] | st
     raise UnusableRow(f"no known columns, only {', '.join(list(row)[:10])}")
 
 
+def unwrapped_results(chat: Chat, messages: list[Message], native: bool) -> list[Message]:
+    """Hermes's rows hold results in the tags that the text format, and some templates, would add again."""
+    if native and "<tool_response>" not in str(chat.tokenizer.chat_template):
+        return messages
+    unwrapped = []
+    for message in messages:
+        is_wrapped = message["role"] == "tool" and not WRAPPED_RESULT.sub("", message["content"]).strip()
+        results = WRAPPED_RESULT.findall(message["content"]) if is_wrapped else []
+        unwrapped += [message | {"content": result.strip()} for result in results] or [message]
+    return unwrapped
+
+
 def tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """For a template that knows no tools and would drop them: write them into `messages`, in the hermes style."""
     if tools:
@@ -209,6 +240,18 @@ def _plain_pair(row: dict[str, Any], messages: list[Message], system_prompt: str
     return None
 
 
+def _template_writes(chat: Chat, messages: list[Message], tools: list[dict[str, Any]]) -> bool:
+    """Whether it would keep the row's tools, calls and results. If not, they take the text format, as in RL."""
+    has_calls = any("tool_calls" in message for message in messages)
+    has_results = any(message["role"] == "tool" for message in messages)
+    if not (tools or has_calls or has_results):
+        return True
+    if has_results and not has_calls and chat.results_need_calls:
+        return False
+    written = own_call(chat)
+    return written is not None and (not tools or str(PROBE_CALL.name) in written[0])
+
+
 def row_examples(chat: Chat, row: DataRow, column: str | None, system_prompt: str | None) -> list[Example]:
     messages = _conversation(row, column)
     if isinstance(messages, str):
@@ -237,11 +280,15 @@ def row_examples(chat: Chat, row: DataRow, column: str | None, system_prompt: st
 
     tools = []
     for tool in json_objects(row.get("tools") or row.get("functions") or [], "'tools'"):
-        if "function" not in tool:
-            tool = {"type": "function", "function": tool}
-        tools.append(tool)
-    template_knows_tools = "tool_calls" in str(chat.tokenizer.chat_template)
-    if template_knows_tools:
+        if "function" in tool:
+            tools.append(tool)
+        elif "name" in tool:
+            tools.append({"type": "function", "function": tool})
+        else:  # such as the counters in a run's samples.jsonl
+            row.notes.add("an entry of 'tools' names no tool, and is unused")
+    native = _template_writes(chat, messages, tools)
+    messages = unwrapped_results(chat, messages, native)
+    if native:
         return reply_examples(chat, messages, tools, row.notes)
     return reply_examples(chat, tools_as_text(messages, tools), [], row.notes)
 

@@ -5,21 +5,38 @@ a user should know about a row is added to its `notes`.
 """
 
 import bisect
+import functools
 import itertools
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from runtime.chat.template import BREAK, MAX_TEXT_CHARS, Chat, TemplateRefusal
-from utils.chat import Message
+from runtime.chat.call_syntax import PROBE_CALL
+from runtime.chat.replies import has_thought
+from runtime.chat.template import BREAK, MAX_TEXT_CHARS, REASONING_KEYS, Chat, TemplateRefusal
+from utils.chat import Message, alternating
 from utils.data import UnusableRow, keeping_indent
 from utils.episodes import Row
 from utils.job import say
 
 Example = tuple[list[int], list[bool]]  # tokens, and whether each is trained
 Span = tuple[int, int]  # start and end, in characters
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+INLINE_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+PROBE_SCHEMA = {
+    "type": "function",
+    "function": {
+        "name": "look_up",
+        "description": "Look a word up.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "word": {"type": "string", "description": "Which."},
+                "year": {"type": "integer", "description": "Of the dictionary."},
+            },
+        },
+    },
+}
 
 
 def trained_positions(trained: list[bool]) -> list[int]:
@@ -82,18 +99,30 @@ def _whole_reply(chat: Chat, messages: list[Message], tools: Any, as_sampled: bo
     """The first way of rendering the last message that keeps all of it."""
     reply = messages[-1]
     problem = "the model's chat template drops part of a reply"
-    for render in (render_last_reply, _prompt_plus_reply):
+    for render in (_render_last_reply, _prompt_plus_reply):
         for candidate in _spellings(chat, messages):
             try:
                 text, start = render(chat, candidate, tools, as_sampled)
             except TemplateRefusal as refusal:
-                problem = str(refusal) if render is render_last_reply else problem
+                problem = str(refusal) if render is _render_last_reply else problem
                 continue
             if _holds(text[start:], reply):
                 if render is _prompt_plus_reply:
                     notes.add("the template changes a reply, so it is trained as its prompt and then its own text")
                 return text, start
     raise UnusableRow(problem)
+
+
+@functools.lru_cache(maxsize=4)
+def own_call(chat: Chat) -> tuple[str, str] | None:
+    """The prompt with a tool, and the reply that SFT trains for a call of it. None if the template writes no calls."""
+    call = {"id": "call00001", "type": "function", "function": PROBE_CALL._asdict()}
+    messages = [*alternating(["?"]), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    try:
+        text, start = _whole_reply(chat, messages, [PROBE_SCHEMA], as_sampled=False, notes=set())
+    except UnusableRow:
+        return None
+    return text[:start], text[start:]
 
 
 def _reasoning(message: Message) -> str:
@@ -108,8 +137,20 @@ def _spellings(chat: Chat, messages: list[Message]) -> Iterator[list[Message]]:
         yield [*history, reply | dict.fromkeys(REASONING_KEYS, reasoning)]
         plain = {key: value for key, value in reply.items() if key not in REASONING_KEYS}
         yield [*history, plain | {"content": f"<think>\n{reasoning}\n</think>\n\n{reply['content']}"}]
+    elif inline := INLINE_THOUGHT.match(reply["content"]):
+        yield [*history, reply | dict.fromkeys(REASONING_KEYS, inline[1].strip()) | {"content": inline[2]}]
     if any(message.get("tool_calls") for message in messages):
         yield _with_call_ids(messages)
+        yield [_with_arguments_as_text(message) for message in messages]
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    """As DeepSeek's templates demand."""
+    calls = []
+    for call in message.get("tool_calls", []):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _with_call_ids(messages: list[Message]) -> list[Message]:
@@ -143,6 +184,9 @@ def _holds(span: str, reply: Message) -> bool:
         piece not in span for piece in [keeping_indent(first), *(text.strip() for text in [*others, _reasoning(reply)])]
     ):
         return False
+    inline = INLINE_THOUGHT.match(reply["content"])
+    if thought := (inline[1] if inline else _reasoning(reply)).strip():
+        span = span.partition(thought)[2]  # a call that stood before the thought would not run
     functions = [call["function"] for call in reply.get("tool_calls", [])]
     names = [function["name"] for function in functions]
     if any(span.count(name) < names.count(name) for name in names):
@@ -154,56 +198,61 @@ def _holds(span: str, reply: Message) -> bool:
     return True
 
 
-def render_last_reply(chat: Chat, messages: list[Message], tools: Any, as_sampled: bool = False) -> tuple[str, int]:
+def _render_last_reply(chat: Chat, messages: list[Message], tools: Any, as_sampled: bool) -> tuple[str, int]:
     """The text up to the last reply's stop token, and where that reply starts."""
-    text = chat.render(messages, prompt=False, tools=tools)
-    start = _prompt_length(chat, messages[:-1], tools, text, as_sampled)
-    searched_from = start
-    if chat.keeps_special_tokens:  # the reply itself may hold a stop token
-        content = messages[-1]["content"].strip()
-        searched_from = max(start, text.rfind(content) + len(content))
-    ends = [position + len(stop) for stop in chat.stop_texts if (position := text.find(stop, searched_from)) != -1]
-    if ends:
-        return text[: min(ends)], start
-    return text + chat.end_of_reply(calls_tool=bool(messages[-1].get("tool_calls"))), start
-
-
-def _prompt_length(chat: Chat, history: list[Message], tools: Any, text: str, as_sampled: bool) -> int:
-    """How much of `text` is the prompt. The reply is what rendering it adds to that."""
     # Without thinking first: an empty think block that the template adds is part of the prompt, not of the reply.
     settings: list[dict[str, bool]] = [{"enable_thinking": False}, {"enable_thinking": True}]
     if as_sampled or "enable_thinking" in chat.template_kwargs:
         settings = [{}]
+    thinking = settings[-1] if _reasoning(messages[-1]) else {}  # Gemma 4's system message asks for the thought
+    text = chat.render(messages, prompt=False, tools=tools, **thinking)
     for setting in settings:
-        prompt = chat.render(history, prompt=True, tools=tools, **setting)
+        prompt = chat.render(messages[:-1], prompt=True, tools=tools, **setting)
         if prompt and text.startswith(prompt):
-            return len(prompt)
+            return _up_to_stop(chat, text, len(prompt), messages[-1]), len(prompt)
     raise TemplateRefusal("the model's chat template renders a reply differently from the prompt for it")
 
 
+def _up_to_stop(chat: Chat, text: str, start: int, reply: Message) -> str:
+    searched_from = start
+    if chat.keeps_special_tokens:  # the reply itself may hold a stop token
+        content = reply["content"].strip()
+        searched_from = max(start, text.rfind(content) + len(content))
+    ends = [position + len(stop) for stop in chat.stop_texts if (position := text.find(stop, searched_from)) != -1]
+    if ends:
+        return text[: min(ends)]
+    return text + chat.end_of_reply(calls_tool=bool(reply.get("tool_calls")))
+
+
 def _prompt_plus_reply(chat: Chat, messages: list[Message], tools: Any, as_sampled: bool) -> tuple[str, int]:
-    """What a rollout would have been if the model had written this reply. Only the template can write a call."""
+    """What a rollout would have been if the model had written this reply."""
     *history, reply = messages
     prompt = chat.render(history, prompt=True, tools=tools)
-    text = reply["content"]
-    if reply.get("tool_calls") or (prompt.rstrip().endswith("</think>") and "</think>" in text):
+    text = reply["content"] + chat.end_of_reply()
+    if reply.get("tool_calls"):  # only the template can write them
+        header = chat.thought_marks.without_thought(prompt)
+        rendered = chat.render(messages, prompt=False, tools=tools)
+        if not rendered.startswith(header):
+            raise TemplateRefusal("the reply does not fit its prompt")
+        text = _up_to_stop(chat, rendered, len(header), reply)[len(header) :]
+    if prompt.rstrip().endswith("</think>") and has_thought(text):
         raise TemplateRefusal("the reply does not fit its prompt")
-    if prompt.rstrip().endswith("<think>"):  # the prompt has opened a thought, which the reply must close
-        text = text.lstrip().removeprefix("<think>").lstrip("\n") if "</think>" in text else f"</think>\n\n{text}"
-    return prompt + text + chat.end_of_reply(), len(prompt)
+    return prompt + chat.thought_marks.after(prompt, text), len(prompt)
 
 
 def agree_on_thinking(chat: Chat, rows: list[Row]) -> None:
-    """If most replies are trained after a prompt that turns thinking off, the export must prompt that way too."""
+    """If most replies are trained after a prompt that turns thinking off, or on, the export must prompt that way."""
     if "enable_thinking" in chat.template_kwargs or not chat.tokenizer.chat_template:
         return
     question = [{"role": "user", "content": "?"}]
     usual = chat.render(question, prompt=True).rpartition("?")[2]
-    without = chat.render(question, prompt=True, enable_thinking=False).rpartition("?")[2]
     prompts = [chat.decode(row.tokens[: row.trained[0]]) for row in rows]
-    if usual != without and 2 * sum(prompt.endswith(without) for prompt in prompts) > len(prompts):
-        chat.set_template_kwargs({"enable_thinking": False})
-        say("note: most replies have no reasoning, so the export keeps enable_thinking=false (--chat-template-kwargs)")
+    for thinks, what in ((False, "no reasoning"), (True, "reasoning")):
+        ending = chat.render(question, prompt=True, enable_thinking=thinks).rpartition("?")[2]
+        if ending != usual and 2 * sum(prompt.endswith(ending) for prompt in prompts) > len(prompts):
+            chat.set_template_kwargs({"enable_thinking": thinks})
+            setting = f"enable_thinking={json.dumps(thinks)}"
+            say(f"note: most replies have {what}, so the export keeps {setting} (--chat-template-kwargs)")
 
 
 def _mask(chat: Chat, text: str, spans: list[Span]) -> Example:

@@ -2,7 +2,9 @@
 
 import datetime
 import functools
+import itertools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ import jinja2
 import transformers
 
 from runtime.adapters import base_and_revision, may_be_model
+from runtime.chat.call_syntax import MARK
+from runtime.chat.replies import END_THINK, ThoughtMarks
 from utils.chat import Message, alternating
 from utils.config import name_values
 from utils.data import UnusableRow
@@ -22,8 +26,11 @@ from utils.job import say
 BREAK = "\ufdd0"  # a Unicode noncharacter; the tokenizer never sees across it
 REPLY = "\ufdd1"  # stands for a reply while we look at what the template puts after it
 RESERVED_CHARACTERS = re.compile(f"[\ud800-\udfff{BREAK}{REPLY}]")  # those two, and surrogates, which tokenizers refuse
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+ANY_RESULT = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "content": REPLY}
 # Some templates print today's date. A fixed one gives a run the same tokens on any day.
 TEMPLATE_DATE = datetime.date(2024, 7, 26)
+MAX_MARK_TOKENS = 32  # more than the mark that opens a thought has
 MAX_TEXT_CHARS = 2_000_000  # that are tokenised at once; the tokenizer takes some hundred bytes for each
 
 
@@ -50,6 +57,15 @@ class ToolResult(str):
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, texts)) or "(?!)")  # without any, a pattern that never matches
+
+
+def _calling(results: list[Message], argument: str) -> Message:
+    """A reply that these results could answer."""
+    calls = []
+    for result in results:
+        function = {"name": result["name"], "arguments": {"text": argument}}
+        calls.append({"id": result["tool_call_id"], "type": "function", "function": function})
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def load_chat(args: ModelFlags, revision: str | None = None) -> "Chat":
@@ -111,7 +127,7 @@ class Chat:
     def _marker_after_reply(self, calls_tool: bool) -> str:
         """The template's end of turn. GLM's has none: there the marker of the next message ends a turn."""
         following = {"role": "tool" if calls_tool else "user", "content": "?"}
-        for messages in ([], [following]):
+        for messages in ([following], []) if calls_tool else ([], [following]):
             try:
                 if marker := self.special.match(self._after_reply(messages).lstrip()):
                     return marker[0]
@@ -185,13 +201,38 @@ class Chat:
         except TemplateRefusal:
             return False
 
-    def with_opened_thought(self, reply: str) -> str:
-        """The reply, with the <think> that some templates put at the end of the prompt."""
-        return "<think>" + reply if self._opens_thought else reply
-
     @functools.cached_property
-    def _opens_thought(self) -> bool:
-        return self.render(alternating(["?"]), prompt=True).rstrip().endswith("<think>")
+    def thought_marks(self) -> ThoughtMarks:
+        """What the template writes around a thought. Some write one only before a call."""
+        question = alternating(["?"])
+        thought = dict.fromkeys(REASONING_KEYS, REPLY)
+        for reply in ({"role": "assistant", "content": "?"}, _calling([ANY_RESULT], "?")):
+            try:
+                prompt = self.render(question, prompt=True, enable_thinking=True)
+                text = self.render([*question, reply | thought], prompt=False, enable_thinking=True)
+                plain = self.render(alternating(["?", REPLY]), prompt=False, enable_thinking=True)
+            except TemplateRefusal:
+                continue
+            before, _, after = text.partition(REPLY)
+            closing = re.search(MARK, after)
+            if not closing or closing[0] == END_THINK:
+                continue
+            if before.startswith(prompt) and before.removeprefix(prompt).strip():
+                opening = before.removeprefix(prompt)
+            else:  # the prompt itself ends with it
+                opening = "".join(re.split(f"({MARK})", before)[-2:])
+            before_text = plain.partition(REPLY)[0].removeprefix(prompt) if plain.startswith(prompt) else ""
+            return ThoughtMarks(opening.strip(), closing[0], before_text.rpartition(closing[0])[2].strip())
+        return self._marks_of_dropped_thoughts()
+
+    def _marks_of_dropped_thoughts(self) -> ThoughtMarks:
+        """Gemma 4's first template writes no thought, but cuts those of earlier replies out."""
+        cut_at = re.findall(rf"""split\(['"]({MARK})""", str(self.tokenizer.chat_template))
+        for opening, closing in itertools.permutations(dict.fromkeys(cut_at), 2):
+            reply = {"role": "assistant", "content": f"{opening}{REPLY}{closing}"}
+            if END_THINK not in cut_at and not self._shows_reply([reply, *alternating(["?"])]):
+                return ThoughtMarks(opening, closing)
+        return ThoughtMarks()
 
     def encode(self, rendered: str) -> list[int]:
         if len(rendered) > MAX_TEXT_CHARS:
@@ -207,11 +248,15 @@ class Chat:
     def prompt(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> list[int]:
         return self.encode(self.render(self.escape(messages), prompt=True, tools=tools))
 
-    def scripted(self, reply: str) -> Completion:
-        """A written reply in the place of a sampled one, with the template's end of turn."""
+    def end_of_prompt(self, prompt: Sequence[int]) -> str:
+        return self.decode(list(prompt[-MAX_MARK_TOKENS:]))
+
+    def scripted(self, reply: str, prompt: Sequence[int] = ()) -> Completion:
+        """A written reply in the place of one sampled after `prompt`, with the template's end of turn."""
         template_stops = [token for token in self.encode(self._after_reply([])) if token in self.stop_ids]
         end_of_turn = template_stops[0] if template_stops else self.stop_ids[0]
-        tokens = [*self.encode(self.escape(reply)), end_of_turn]
+        text = self.thought_marks.after(self.end_of_prompt(prompt), self.escape(reply))
+        tokens = [*self.encode(text), end_of_turn]
         return Completion(tokens, logprobs=[0.0] * len(tokens), finished=True)
 
     def follow_up(self, last_token: int, messages: list[Message]) -> list[int]:
@@ -230,7 +275,29 @@ class Chat:
 
     def _after_reply(self, escaped: list[Message]) -> str:
         """What the template writes after a reply: its end of turn, then any messages and the next reply's header."""
-        history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": REPLY}]
-        text = self.render(history + escaped, prompt=bool(escaped))
+        if escaped and escaped[0]["role"] == "tool" and self.results_need_calls:
+            return self._after_calls(escaped)
+        text = self.render(alternating(["?", REPLY]) + escaped, prompt=bool(escaped))
         _, _, after_reply = text.partition(REPLY)
         return after_reply
+
+    @functools.cached_property
+    def results_need_calls(self) -> bool:
+        """gpt-oss's template refuses a result that follows no call, and Gemma 4's drops it."""
+        shown_after_text = self._shows_reply([{"role": "assistant", "content": "?"}, ANY_RESULT])
+        return not shown_after_text and self._shows_reply([_calling([ANY_RESULT], "?"), ANY_RESULT])
+
+    def _shows_reply(self, messages: list[Message]) -> bool:
+        try:
+            return REPLY in self.render(alternating(["?"]) + messages, prompt=True)
+        except TemplateRefusal:
+            return False
+
+    def _after_calls(self, escaped: list[Message]) -> str:
+        """The same after a reply with calls, whose end of turn is the last special token that is written for it."""
+        escaped = [ANY_RESULT | one if one["role"] == "tool" else one for one in escaped]
+        history = [*alternating(["?"]), _calling([one for one in escaped if one["role"] == "tool"], REPLY)]
+        unanswered = self.render(history, prompt=False).rpartition(REPLY)[2]
+        answered = self.render(history + escaped, prompt=True).rpartition(REPLY)[2]
+        end_of_turn = max((token.start() for token in self.special.finditer(unanswered)), default=len(unanswered))
+        return answered[end_of_turn:]

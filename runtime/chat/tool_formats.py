@@ -2,55 +2,33 @@
 
 import copy
 import importlib.util
-import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from runtime.chat.conversations import read_message, tools_as_text
-from runtime.chat.masking import render_last_reply
+from runtime.chat.call_syntax import HERMES, MALFORMED, MARK, PROBE_CALL, CallSyntax, Schema, guess_syntaxes, json_call
+from runtime.chat.conversations import tools_as_text, unwrapped_results
+from runtime.chat.masking import PROBE_SCHEMA, own_call
+from runtime.chat.replies import END_THINK, THINK, Block, Reply, read_reply
 from runtime.chat.template import MAX_TEXT_CHARS, Chat
-from utils.chat import Message, strip_reasoning
+from utils.chat import Message
 from utils.errors import RunError, require
 
-Schema = dict[str, Any]
-CALL_BLOCK = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
-LENIENT_CALL_BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
 MAX_TOKEN_CHARS = 256  # more than any token has; it bounds how much of a huge result is tokenised
 TEXT_INSTRUCTION = '\nTo call a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
-VLLM_PARSERS = ("llama3_json", "qwen3_xml", "glm45", "olmo3", "pythonic", "mistral")  # tried in this order
-PROBE_SCHEMA = {
-    "type": "function",
-    "function": {
-        "name": "look_up",
-        "description": "Look a word up.",
-        "parameters": {"type": "object", "properties": {"word": {"type": "string"}, "count": {"type": "integer"}}},
-    },
-}
-
-
-class Call(NamedTuple):
-    name: str | None  # None where the call could not be read
-    arguments: Any
-
-
-class Reply(NamedTuple):
-    text: str  # without reasoning and calls
-    calls: list[Call]
-
-
-Parser = Callable[[str, list[Schema]], Reply]
-UNREADABLE = Call(None, None)
-PROBE_CALLS = [Call("look_up", {"word": "tree", "count": 2})]
+VLLM_PARSERS = ("olmo3", "pythonic")  # for calls that are written as Python
+Parser = Callable[[str, list[Schema]], tuple[str, list[dict[str, Any]]]]  # a library's: the text, and the functions
 
 
 @dataclass
 class ToolFormat:
-    description: str
-    parser: Parser
-    native: bool  # the chat template writes tools, calls and results
-    without_reasoning: Callable[[str], str] = strip_reasoning
+    chat: Chat
+    description: str = "the text format"
+    native: bool = False  # the chat template writes tools, calls and results
+    syntax: CallSyntax | None = HERMES
+    parser: Parser | None = None  # in the place of `syntax`
+    tag_thought: Callable[[str], str] | None = None  # by --reasoning-parser, in the place of the template's marks
     instruction: str = TEXT_INSTRUCTION  # follows the tools, in the text format
 
     def write(self, messages: list[Message], schemas: list[Schema]) -> tuple[list[Message], list[Schema] | None]:
@@ -65,18 +43,43 @@ class ToolFormat:
     def write_prompt(self, messages: list[Message], schemas: list[Schema]) -> tuple[list[Message], list[Schema] | None]:
         """The same for a prompt. One that has written its tools and calls itself keeps the role of its results."""
         if self.native or schemas or any("tool_calls" in message for message in messages):
-            return self.write(messages, schemas)
+            return self.write(unwrapped_results(self.chat, messages, self.native), schemas)
         return _joined(messages), None
 
-    def read(self, reply: str, schemas: list[Schema]) -> Reply:
-        """A call that is only drafted in the reasoning does not count."""
-        text = self.without_reasoning(reply)
+    def tagged(self, prompt: Sequence[int], sampled: str) -> str:
+        """The reply as a task gets it: all of its thought is between <think> tags, even if the prompt opened it."""
+        if self.tag_thought:
+            return self.tag_thought(sampled)
+        marks = self.chat.thought_marks
+        opened = marks.opened_by(self.chat.end_of_prompt(prompt))
+        return read_reply(opened + sampled, marks, self.syntax, []).tagged
+
+    def read(self, tagged: str, schemas: list[Schema]) -> Reply:
+        """Without schemas, all but the thought is text."""
+        reply = read_reply(tagged, self.chat.thought_marks, self.syntax, schemas)
         if not schemas:
-            return Reply(text, [])
+            return reply._replace(text=reply.answer.strip(), blocks=[])
+        if self.parser:
+            reply = self._parsed_by_library(reply, self.parser, schemas)
+        if reply.blocks and self.chat.special.search(reply.text):  # the header of a call, as gpt-oss writes one
+            return reply._replace(text="")
+        return reply
+
+    def _parsed_by_library(self, reply: Reply, parser: Parser, schemas: list[Schema]) -> Reply:
         try:
-            return self.parser(text, schemas)
+            text, functions = parser(reply.answer, schemas)
         except Exception:  # each library has its own errors
-            return Reply("", [UNREADABLE])
+            return reply._replace(text="", blocks=[Block(reply.answer, [MALFORMED])])
+        calls = [json_call(function) for function in functions]
+        if not calls and self._begins_call(reply.answer):  # the libraries take a broken call for text
+            calls = [MALFORMED]
+        return reply._replace(text=text.strip(), blocks=[Block(reply.answer, calls)] if calls else [])
+
+    def _begins_call(self, answer: str) -> bool:
+        _, written = own_call(self.chat) or ("", "")
+        before_name = written.rpartition(self.chat.thought_marks.closing)[2].partition(str(PROBE_CALL.name))[0]
+        mark = re.search(MARK, before_name)
+        return mark is not None and mark[0] in answer
 
 
 def _joined(messages: list[Message]) -> list[Message]:
@@ -90,30 +93,10 @@ def _joined(messages: list[Message]) -> list[Message]:
     return joined
 
 
-def call_blocks(reply: str) -> list[str]:
-    """What stands between each pair of <tool_call> tags."""
-    return [block for block, closing_tag in CALL_BLOCK.findall(reply) if closing_tag]
-
-
-def parse_hermes(reply: str, schemas: list[Schema]) -> Reply:
-    """A call that lacks its closing tag ends where the next begins."""
-    calls = []
-    for block in LENIENT_CALL_BLOCK.findall(reply):
-        try:
-            call = json.loads(block)
-        except (ValueError, RecursionError):
-            call = None
-        is_call = isinstance(call, dict) and isinstance(call.get("name"), str)
-        calls.append(Call(call["name"], call.get("arguments", {})) if is_call else UNREADABLE)
-    return Reply(LENIENT_CALL_BLOCK.sub("", reply).strip(), calls)
-
-
 def _transformers_parser(chat: Chat) -> Parser:
-    def parse(reply: str, schemas: list[Schema]) -> Reply:
-        message = chat.tokenizer.parse_response(reply, prefix="", tools=schemas)
-        functions = [call["function"] for call in message.get("tool_calls") or []]
-        calls = [Call(str(function["name"]), function.get("arguments") or {}) for function in functions]
-        return Reply(message.get("content") or "", calls)
+    def parse(answer: str, schemas: list[Schema]) -> tuple[str, list[dict[str, Any]]]:
+        message = chat.tokenizer.parse_response(answer, prefix="", tools=schemas)
+        return message.get("content") or "", [call["function"] for call in message.get("tool_calls") or []]
 
     return parse
 
@@ -124,87 +107,89 @@ def _vllm_request(schemas: list[Schema]) -> Any:
     return ChatCompletionRequest(messages=[], tools=schemas or None)
 
 
-def _vllm_parser(chat: Chat, name: str) -> Parser:
-    def parse(reply: str, schemas: list[Schema]) -> Reply:
+def _vllm_format(chat: Chat, name: str) -> ToolFormat:
+    def parse(answer: str, schemas: list[Schema]) -> tuple[str, list[dict[str, Any]]]:
         from vllm.tool_parsers import ToolParserManager
 
         request = _vllm_request(schemas)
         parser = ToolParserManager.get_tool_parser(name)(chat.tokenizer, request.tools)  # it holds state
-        found = parser.extract_tool_calls(reply, request)
-        calls = [Call(call.function.name, json.loads(call.function.arguments)) for call in found.tool_calls]
-        return Reply(found.content or "", calls)
+        found = parser.extract_tool_calls(answer, request)
+        return found.content or "", [call.function.model_dump() for call in found.tool_calls]
 
-    return parse
+    return ToolFormat(chat, f"the model's own, read by vLLM's {name}", native=True, syntax=None, parser=parse)
 
 
 def _vllm_reasoning_parser(chat: Chat, name: str) -> Callable[[str], str]:
     from vllm.reasoning import ReasoningParserManager
 
-    def without_reasoning(reply: str) -> str:
-        parser = ReasoningParserManager.get_reasoning_parser(name)(chat.tokenizer)
-        _, content = parser.extract_reasoning(reply, _vllm_request([]))
-        return content or ""
+    def tag_thought(reply: str) -> str:
+        parser_class = ReasoningParserManager.get_reasoning_parser(name)
+        parser = parser_class(chat.tokenizer, chat_template_kwargs=chat.template_kwargs)
+        thought, content = parser.extract_reasoning(reply, _vllm_request([]))
+        return f"{THINK}{thought}{END_THINK}{content or ''}" if thought else content or ""
 
     try:
-        without_reasoning("a reply")
+        tag_thought("a reply")
     except Exception as error:
         raise RunError(f"--reasoning-parser {name} does not work for this model: {error}") from error
-    return without_reasoning
+    return tag_thought
 
 
-def _templates_own_call(chat: Chat) -> str | None:
-    """A call as the template writes it; None unless the template also shows the tool, and then a result."""
-    function = PROBE_CALLS[0]._asdict()
-    call = read_message({"role": "assistant", "tool_calls": [{"id": "call00001", "function": function}]})
-    result = {"role": "tool", "name": "look_up", "tool_call_id": "call00001", "content": "a plant"}
+def _read_own_call(candidate: ToolFormat) -> Reply | None:
+    """A call that the template wrote; None unless the template also shows the tool, and then a result."""
+    chat = candidate.chat
+    prompt, written = own_call(chat) or ("", "")
+    if str(PROBE_CALL.name) not in prompt:
+        return None
+    result = {"role": "tool", "name": PROBE_CALL.name, "tool_call_id": "call00001", "content": "a plant"}
     try:
-        text, start = render_last_reply(chat, [{"role": "user", "content": "?"}, call], [PROBE_SCHEMA])
         shows_result = "a plant" in chat.decode(chat.follow_up(chat.stop_ids[0], [result]))
     except RunError:
         return None
-    if "look_up" not in text[:start] or not shows_result:
+    if not shows_result:
         return None
-    reply = text[start:]
     for stop in chat.stop_texts:
-        reply = reply.removesuffix(stop)
-    return reply
+        written = written.removesuffix(stop)
+    return candidate.read(candidate.tagged(chat.encode(prompt), written), [PROBE_SCHEMA])
+
+
+def _fits(candidate: ToolFormat) -> bool:
+    reply = _read_own_call(candidate)
+    return reply is not None and reply.calls == [PROBE_CALL]
 
 
 def hermes_format(chat: Chat) -> ToolFormat:
     """For a task that reads <tool_call> blocks itself, and says so in its prompt. Other calls must not be shown."""
-    native = parse_hermes(_templates_own_call(chat) or "", []).calls == PROBE_CALLS
-    description = "the model's own, which is Hermes" if native else "the text format"
-    return ToolFormat(description, parse_hermes, native, instruction="")
+    native = ToolFormat(chat, "the model's own, which is Hermes", native=True)
+    return native if _fits(native) else ToolFormat(chat, instruction="")
 
 
-def _candidates(chat: Chat) -> Iterator[ToolFormat]:
+def _candidates(chat: Chat, written_call: str) -> Iterator[ToolFormat]:
+    yield ToolFormat(chat, "the model's own, which is Hermes", native=True)
+    for syntax in guess_syntaxes(written_call):
+        yield ToolFormat(chat, "the model's own, as its chat template writes them", native=True, syntax=syntax)
     if getattr(chat.tokenizer, "response_template", None):
-        yield ToolFormat("the model's own, read by transformers", _transformers_parser(chat), native=True)
-    yield ToolFormat("the model's own, which is Hermes", parse_hermes, native=True)
+        parser = _transformers_parser(chat)
+        yield ToolFormat(chat, "the model's own, read by transformers", native=True, syntax=None, parser=parser)
     for name in VLLM_PARSERS if importlib.util.find_spec("vllm") else ():
-        yield ToolFormat(f"the model's own, read by vLLM's {name}", _vllm_parser(chat, name), native=True)
+        yield _vllm_format(chat, name)
 
 
 def choose_format(chat: Chat, tool_parser: str | None = None, reasoning_parser: str | None = None) -> ToolFormat:
-    """The first parser that reads back a call that the model's own template wrote; or else the text format."""
+    """The first that reads back a call that the model's own template wrote; or else the text format."""
     if tool_parser or reasoning_parser:
         require(importlib.util.find_spec("vllm"), "the parsers that you named need vLLM")
-    own_call = _templates_own_call(chat)
-
-    def fits(candidate: ToolFormat) -> bool:
-        return own_call is not None and candidate.read(own_call, [PROBE_SCHEMA]).calls == PROBE_CALLS
-
     if tool_parser:
-        chosen = ToolFormat(f"the model's own, read by vLLM's {tool_parser}", _vllm_parser(chat, tool_parser), True)
-        require(
-            fits(chosen), f"--tool-call-parser {tool_parser} cannot read the calls that the model's template writes"
-        )
+        chosen = _vllm_format(chat, tool_parser)
+        problem = f"--tool-call-parser {tool_parser} cannot read the calls that the model's template writes"
+        require(_fits(chosen), problem)
+    elif own := _read_own_call(ToolFormat(chat, syntax=None)):
+        text_format = ToolFormat(chat, "the text format, since no parser reads the model's own")
+        chosen = next(filter(_fits, _candidates(chat, own.answer)), text_format)
     else:
-        reason = "no parser reads the model's own" if own_call else "the chat template has none of its own"
-        text_format = ToolFormat(f"the text format, since {reason}", parse_hermes, native=False)
-        chosen = next(filter(fits, _candidates(chat)), text_format)
+        chosen = ToolFormat(chat, "the text format, since the chat template has none of its own")
     if reasoning_parser:
-        chosen.without_reasoning = _vllm_reasoning_parser(chat, reasoning_parser)
+        chosen.tag_thought = _vllm_reasoning_parser(chat, reasoning_parser)
     return chosen
 
 

@@ -11,8 +11,8 @@ import json
 import math
 from typing import Any, NamedTuple
 
+from runtime.chat.call_syntax import Schema
 from runtime.chat.template import TemplateRefusal
-from runtime.chat.tool_formats import Schema
 from tasks.contract.endpoint import AgentCall, Line, Response, read_agents_message, refusal
 from tasks.contract.environment import Observation, TaskEnvironment, task_at_fault
 from tasks.contract.worker import unwrapped
@@ -36,6 +36,13 @@ class Context(NamedTuple):
 def _gist(message: Message) -> Any:
     """What stays of a message on its way through an agent."""
     return message["role"], message["content"].strip(), [call["function"] for call in message.get("tool_calls", [])]
+
+
+def _with_tool_names(messages: list[Message]) -> list[Message]:
+    """OpenAI's results name only their call, and some templates write the tool's name."""
+    calls = [call for message in messages for call in message.get("tool_calls", [])]
+    names = {call["id"]: {"name": call["function"]["name"]} for call in calls if "id" in call}
+    return [names.get(message.get("tool_call_id"), {}) | message for message in messages]
 
 
 class AgentEnvironment(TaskEnvironment):
@@ -107,7 +114,7 @@ class AgentEnvironment(TaskEnvironment):
         self._schemas = call.tools
         context = self._continued_context(call)
         if context:
-            added, _ = self._tool_format.write(call.messages[len(context.said) :], [])
+            added, _ = self._tool_format.write(_with_tool_names(call.messages)[len(context.said) :], [])
             observation = Observation(added, self._chat.follow_up(context.tokens[-1], added))
         else:
             context = Context([], call.tools, [], [])
@@ -147,7 +154,8 @@ class AgentEnvironment(TaskEnvironment):
         tokens, logprobs = completion.tokens[:count], completion.logprobs[:count]
         text = self._chat.decode(tokens)
         text = text[: min(text.index(stop) for stop in stops if stop in text)]
-        return dataclasses.replace(completion, tokens=tokens, logprobs=logprobs, finished=True), text
+        shortened = dataclasses.replace(completion, tokens=tokens, logprobs=logprobs, finished=True)
+        return shortened, self._tool_format.tagged(self._episode.tokens, text)
 
     async def _respond(self, reply: str, finished: bool) -> Observation | None:
         """Give the agent the reply. Its next call decides what the next turn follows."""
@@ -166,14 +174,15 @@ class AgentEnvironment(TaskEnvironment):
 
     def _as_openai_message(self, reply: str, call: AgentCall, finished: bool) -> Message:
         """As from a server, a reply that is cut off or has a malformed call reaches the agent as text."""
-        text, calls = self._tool_format.read(reply, call.tools if finished else [])
+        parts = self._tool_format.read(reply, call.tools if finished else [])
+        calls = parts.calls
         malformed = [one for one in calls if one.name is None or not isinstance(one.arguments, dict)]
         if calls:
             self._tool_counts()["calls"] += len(calls)
         for _ in malformed:
             self._count_tool_error("the call is malformed")
         if malformed or not calls:
-            return {"role": "assistant", "content": self._tool_format.without_reasoning(reply)}
+            return {"role": "assistant", "content": parts.answer}
         if call.body.get("parallel_tool_calls") is False:
             calls = calls[:1]
         written = []
@@ -181,7 +190,7 @@ class AgentEnvironment(TaskEnvironment):
             function = {"name": one.name, "arguments": json.dumps(one.arguments, ensure_ascii=False)}
             call_id = f"c{len(self._episode.turns):04}{index:04}"
             written.append({"index": index, "id": call_id, "type": "function", "function": function})
-        return {"role": "assistant", "content": text or None, "tool_calls": written}
+        return {"role": "assistant", "content": parts.text or None, "tool_calls": written}
 
     async def reward(self) -> float | dict[str, float]:
         """An agent that still asks is refused, and may finish first."""

@@ -12,8 +12,8 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from runtime.chat.call_syntax import Schema
 from runtime.chat.conversations import read_message
-from runtime.chat.tool_formats import Schema
 from runtime.engine import scheduler
 from utils.chat import Message
 from utils.job import say

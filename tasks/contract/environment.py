@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import pydantic
 import transformers
 
+from runtime.chat.call_syntax import Call, Schema
 from runtime.chat.conversations import read_message
 from runtime.chat.template import Chat
-from runtime.chat.tool_formats import Call, Schema, ToolFormat, cut_to
+from runtime.chat.tool_formats import ToolFormat, cut_to
 from tasks.contract.worker import Worker
 from utils.chat import Message
 from utils.data import UnusableRow
@@ -144,8 +145,8 @@ class TaskEnvironment:
     # ---- A turn ----
 
     def read_reply(self, completion: Completion) -> tuple[Completion, str]:
-        """The part of a completion that counts, and its text."""
-        return completion, self._chat.decode(completion.text_tokens)
+        """The part of a completion that counts, and its text, with any thought between <think> tags."""
+        return completion, self._tool_format.tagged(self._episode.tokens, self._chat.decode(completion.text_tokens))
 
     async def step(self, reply: str, finished: bool = True) -> Observation | None:
         """What follows the episode's last turn: its calls' results, or the task's observation. None ends the episode.
@@ -180,6 +181,8 @@ class TaskEnvironment:
         if observation is None:
             return None
         require(not isinstance(observation, tuple), f"{self._file}: step() must return text, messages or None")
+        if isinstance(observation, dict) and "role" in observation:
+            observation = [observation]
         if _are_dictionaries(observation) and all("role" in message for message in observation):
             return self._written_to_fit([read_message(message) for message in observation])
         return [{"role": "user", "content": str(observation)}]
@@ -187,8 +190,9 @@ class TaskEnvironment:
     async def play_written(self, replies: Iterable[str]) -> None:
         """Go on with these in the place of sampled replies, until the task ends the episode."""
         with task_at_fault():
-            for reply in replies:
-                self._episode.add_turn(self._chat.scripted(reply), reply)
+            for written in replies:
+                completion, reply = self.read_reply(self._chat.scripted(written, self._episode.tokens))
+                self._episode.add_turn(completion, reply)
                 observation = await self.step(reply)
                 if observation is None:
                     return

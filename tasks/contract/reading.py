@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from runtime.chat.row_meaning import check_task
+from runtime.chat.template import BREAK
 from runtime.model.packing import common_prefix
 from tasks.contract.environment import optional
 from tasks.contract.loading import call_own, own_traceback
@@ -151,6 +152,8 @@ class _Reader:
         own, prompt, split_key = _look_at(self.file, own_row)
         if prompt is not None:
             self._require_room(prompt)
+            if BREAK in prompt:  # such as in a prompt that was stored with its template applied
+                row.notes.add("special tokens are spelt out, and read as text; give plain messages")
         task.key, task.has_split_key = derive_seed(split_key or prompt or task), split_key is not None
         # Of a row that is kept for later, or taken whole, any column may be in use.
         is_kept = any(value is own_row for value in getattr(own, "__dict__", {}).values())

@@ -47,6 +47,8 @@ def split_tasks(
         say("warning: all training tasks are also in an evaluation set, so nothing is held out")
     elif given and repeats:
         say(f"warning: {repeats} training tasks are also in an evaluation set, and were removed from training")
+    elif not given and (copies := repeats - len(sets["default"])) > 0:
+        say(f"{copies} more tasks repeat a held-out one, and were removed from training")
     return tasks, sets
 
 

@@ -27,7 +27,7 @@ def scripted_rows(chat: Chat, swarm: Executor) -> list[Row]:
     for agent in swarm.agents:
         for index in range(2, len(agent.messages), 2):  # after the system prompt, every second message is a reply
             prompt = context(chat, agent, index)
-            agent.tokens = prompt + chat.scripted(agent.messages[index]["content"]).tokens
+            agent.tokens = prompt + chat.scripted(agent.messages[index]["content"], prompt).tokens
             rows.append(Row(agent.tokens, list(range(len(prompt), len(agent.tokens))), {}))
     return rows
 

@@ -12,8 +12,10 @@ from tasks.mail.mailbox import Mailbox
 from tasks.mail.message import Mail, timestamp
 from utils.data import UnusableRow, text_cell
 from utils.episodes import Episode
+from utils.errors import RunError
 
 CURRENCIES = "$€£¥₹₩₽"
+MAX_SENTENCE_SHARE = 0.1  # of the answers, in a run without a judge
 PEOPLE = ["ben", "eva", "leo", "mia", "omar", "sara", "tom", "zoe", "ida", "max", "noor", "raj"]
 PROJECTS = ["Orion", "Falcon", "Maple", "Harbor", "Summit", "Cobalt", "Willow", "Atlas", "Ember", "Delta"]
 FACTS = {
@@ -118,6 +120,20 @@ def same_answer(given: str, reference: str) -> bool:
     """A currency's sign may stand anywhere or be left out, but it may not be another's."""
     signs = [[word for word in _words_and_signs(text) if word in CURRENCIES] for text in (given, reference)]
     return normalised(given) == normalised(reference) and (signs[0] == signs[1] or not all(signs))
+
+
+def require_matchable(answers: list[str]) -> None:
+    """Without a judge only the same words are right, and a sentence has many right wordings."""
+    sentences = [answer for answer in answers if _is_sentence(answer)]
+    if len(sentences) > MAX_SENTENCE_SHARE * len(answers):
+        problem = f"{len(sentences)} of {len(answers)} answers are sentences, such as {sentences[0][:100]!r}"
+        advice = "give --judge-model, with --judge-url if an API serves it, or shorten the answers"
+        raise RunError(f"{problem}, so a right answer in other words would count as wrong: {advice}")
+
+
+def _is_sentence(answer: str) -> bool:
+    words = len(answer.split())
+    return words >= 7 or (words >= 4 and answer.endswith((".", "!")))
 
 
 def outcome_metrics(prefix: str, episodes: list[Episode]) -> dict[str, float]:

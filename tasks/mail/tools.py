@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from runtime.chat.tool_formats import call_blocks
+from runtime.chat.replies import call_blocks
 from tasks.mail.mailbox import Mailbox
 from tasks.mail.questions import Problem
-from utils.chat import strip_reasoning
 
 ABSTENTION = "I don't know"
 MAX_ANSWER_CHARS = 1000  # so that no answer can overflow the judge
@@ -49,16 +48,12 @@ def well_typed(value: Any, schema: dict[str, Any]) -> bool:
 
 def first_call(reply: str) -> tuple[str, dict[str, Any]]:
     """A known tool's name, and arguments of the types that it takes."""
-    blocks = call_blocks(strip_reasoning(reply))
-    try:
-        call = json.loads(blocks[0]) if blocks else None
-    except (ValueError, RecursionError):
-        call = None
-    if not isinstance(call, dict):
+    calls = [call for block in call_blocks(reply) for call in block.calls]
+    if not calls or calls[0].name is None:
         raise MalformedCall("no call", f"write {CALL_FORMAT}")
 
-    name, arguments = call.get("name"), call.get("arguments")
-    if not isinstance(name, str) or name not in TOOLS:
+    name, arguments = calls[0].name, calls[0].arguments
+    if name not in TOOLS:
         raise MalformedCall("unknown tool", f"the tools are {', '.join(TOOLS)}")
     _, parameters = TOOLS[name]
     if isinstance(arguments, dict) and all(well_typed(arguments.get(key), parameters[key]) for key in parameters):

@@ -7,7 +7,7 @@ import transformers
 import trl
 
 FOLDER = Path(trl.__file__).parent / "chat_templates"
-SPECIAL = r"<\|[\w]+\|>|<｜[^｜<>]+｜>|<(?:start|end)_of_\w+>|<\|turn>|<turn\|>|\[/?[A-Z_]{4,}\]|<SPECIAL_\d+>"
+SPECIAL = r'<\|[\w]+\|>|<｜[^｜<>]+｜>|<(?:start|end)_of_\w+>|<\|\w+>|<\w+\|>|<\|"\|>|\[/?[A-Z_]{4,}\]|<SPECIAL_\d+>'
 ADDED = r"</?(?:think|tool_call|tool_response)>"
 
 

@@ -8,8 +8,11 @@ import support
 from scripted_engine import play
 
 import grpo_multistep as grpo
-from tasks import arithmetic, boxed_maths, frozen_lake, reasoning, reverse_text
+from tasks import arithmetic, boxed_maths, frozen_lake, maths, reasoning, reverse_text, tool_calls
+from tasks.mail import questions
+from tasks.mail.tools import as_call, first_call
 from utils.config import parse_args
+from utils.errors import RunError
 
 EVALUATING = "string_insertion spiral_matrix binary_matrix n_queens simple_integration intermediate_integration "
 EVALUATING += "polynomial_multiplication puzzle24 countdown"
@@ -35,6 +38,42 @@ def test_boxed_maths_reads_real_rows(name):
         answer = row["answer"].rpartition("####")[2]
         assert outcome(boxed_maths, row, rf"So \boxed{{{answer}}}.") is True
         assert outcome(boxed_maths, row, r"\boxed{-987654}") is outcome(boxed_maths, row, answer) is False
+
+
+@pytest.mark.parametrize("task", [boxed_maths, maths])
+@pytest.mark.parametrize(
+    ("asked", "reply"),
+    [
+        ('Output the final answer after "####".', "3 * 400 is 1200.\n#### 1,200"),
+        ("The last line should be of the form Answer: $Answer (without quotes).", "3 * 400.\n\n**Answer:** $1200$"),
+    ],
+)
+def test_a_prompt_that_names_its_own_format_is_graded_by_that(task, asked, reply):
+    prompt = [{"role": "user", "content": f"What is 3 * 400? {asked}"}]
+    row = {"prompt": prompt, "reward_model": {"ground_truth": "1200"}}
+    env = task.Environment(row)
+    assert env.prompt() == prompt
+    assert outcome(task, row, reply) == outcome(task, row, *env.demonstration()) == 1
+    assert outcome(task, row, f"<think>{reply}</think>No idea.") == outcome(task, row, reply.replace("2", "3")) == 0
+
+
+def test_a_heading_in_a_question_names_no_format():
+    assert r"\boxed" in boxed_maths.Environment({"question": "#### Sums\n1 + 1?", "answer": 2}).prompt()[0]["content"]
+
+
+def test_tasks_that_read_calls_themselves_take_marks_in_arguments():
+    arguments = {"message_id": "a </tool_call> </think> b"}
+    as_text = json.dumps({"name": "read", "arguments": json.dumps(arguments)})
+    reply = as_call("read", **arguments)
+    assert first_call(reply) == first_call(f"<tool_call>{as_text}</tool_call>") == ("read", arguments)
+    assert tool_calls.parse_reply(reply, think=False) == [{"name": "read", "arguments": arguments}]
+
+
+def test_answers_that_are_sentences_need_a_judge():
+    short = ["Oslo", "1,200 euros", "Acme Holdings Inc.", "June 3 at 4 pm"] * 3
+    questions.require_matchable([*short, "It is on Friday."])
+    with pytest.raises(RunError, match=r"2 of 14 answers are sentences.*--judge-model.*--judge-url"):
+        questions.require_matchable([*short, "It is on Friday.", "the launch was moved to the hall in Oslo"])
 
 
 def test_reverse_text():
@@ -67,6 +106,12 @@ def test_an_entrys_answer_earns_what_the_librarys_scorer_gives_it(name):
         assert outcome(reasoning, row, f"<answer>{answer}</answer>") == reasoning_gym.get_score_answer_fn(name)(
             answer, entry
         )
+
+
+def test_a_reference_that_holds_an_integral_earns_its_reward():
+    rows = reasoning.generate_rows("intermediate_integration", size=40)
+    row = next(row for row in rows if "Integral" in row["entry"]["answer"])
+    assert outcome(reasoning, row, f"<answer>{row['entry']['answer']}</answer>") == 1
 
 
 @pytest.mark.parametrize("name", EVALUATING.split())

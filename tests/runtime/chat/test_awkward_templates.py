@@ -6,14 +6,13 @@ import pytest
 import support
 import templates
 import transformers
-from fault_inputs import FAULTS
+from fault_inputs import FAULTS, write_rows
 
 import email_agent as agent
 import grpo_multistep as grpo
 import mix_chord as chord
 import sft_fsdp as sft
 from runtime.chat.template import Chat, load_chat
-from utils.chat import strip_reasoning
 from utils.errors import RunError
 
 pytest_plugins = ["fault_inputs"]
@@ -47,9 +46,7 @@ def test_a_second_call_that_the_template_drops_is_counted(inspect_rows, under_te
         inspect_rows("two_calls.jsonl", model=under_template("gptoss"))
 
 
-def test_gpt_oss_is_graded_on_its_final_channel_and_its_turns_end_once(under_template):
-    reply = "<|channel|>analysis<|message|><answer>1</answer><|end|><|start|>assistant<|channel|>final<|message|>2"
-    assert strip_reasoning(reply) == "2" and strip_reasoning(reply.partition("<|end|>")[0]) == ""
+def test_a_turn_of_gpt_oss_ends_once(under_template):
     chat = Chat(under_template("gptoss"))
     (end,) = chat.encode("<|return|>")
     assert chat.decode(chat.follow_up(end, [{"role": "user", "content": "?"}])).startswith("<|start|>user")
@@ -72,6 +69,36 @@ def test_the_next_stage_prompts_as_sft_did(under_template, tmp_path):
     for kwargs in ("enable_thinking=true", '{"enable_thinking": true}'):
         chat = load_chat(grpo.Args(model=final, chat_template_kwargs=(kwargs,)))
         assert chat.decode(chat.prompt(question)).endswith("assistant\n")
+
+
+def test_the_next_stage_thinks_if_sft_trained_thoughts(under_template, tmp_path):
+    model = templates.with_weights(under_template("gemma4_v10"))
+    flags = {"dataset": str(FAULTS / "rows/reasoning_field.jsonl"), "eval_share": 0, "total_steps": 1}
+    sft.main(sft.Args(model=model, output_dir=str(tmp_path / "run"), batch_size=2, **flags))
+    chat = load_chat(grpo.Args(model=str(tmp_path / "run/final")))
+    assert "<|think|>" in chat.decode(chat.prompt([{"role": "user", "content": "?"}]))
+
+
+def test_calls_are_trained_after_a_prompt_that_ends_in_an_empty_thought(inspect_rows, under_template, tmp_path):
+    call = {"id": "c1", "function": {"name": "tide", "arguments": '{"port": "Oban"}'}}
+    messages = [
+        {"role": "user", "content": "When?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c1", "content": "06:10"},
+        {"role": "assistant", "content": "At 06:10."},
+    ]
+    output, spans = inspect_rows(write_rows(tmp_path, {"messages": messages}), model=under_template("gemma4_v10"))
+    assert spans == ['<|tool_call>call:tide{port:<|"|>Oban<|"|>}<tool_call|><|tool_response>', "At 06:10.<turn|>"]
+    assert "<|channel>thought\n<channel|>«<|tool_call>" in output
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "smollm2", "gemma4"])
+def test_results_that_a_row_has_wrapped_are_wrapped_once(inspect_rows, under_template, tmp_path, template):
+    texts = {"human": "Count.", "gpt": '<tool_call>\n{"name": "stock", "arguments": {}}\n</tool_call>'}
+    texts["tool"] = "<tool_response>\n40\n</tool_response>\n<tool_response>\n2\n</tool_response>"
+    turns = [{"from": role, "value": text} for role, text in [*texts.items(), ("gpt", "42")]]
+    output, _ = inspect_rows(write_rows(tmp_path, {"conversations": turns}), model=under_template(template))
+    assert re.findall("<tool_response>\n(.*?)\n</tool_response>", output, re.DOTALL) == ["40", "2"]
 
 
 def test_a_base_model_trains_with_a_given_template_and_keeps_it(under_template, train, tmp_path):

@@ -1,5 +1,7 @@
 """What a row's columns and keys mean for what is trained."""
 
+import math
+
 import datasets
 import pytest
 from fault_inputs import ROWS, write_rows
@@ -9,7 +11,9 @@ import bots_selector as bots
 import sft_fsdp as sft
 from runtime.chat.template import Chat
 from tasks import maths, tool_calls
+from utils.chat import alternating
 from utils.data import DataRow
+from utils.episodes import Episode
 from utils.errors import RunError
 from utils.sources import Source
 
@@ -70,6 +74,28 @@ def test_tools_calls_and_results_keep_their_own_fields(inspect_rows, tmp_path):
     env = tool_calls.Environment(DataRow(row))
     env.step('<tool_call>{"name": "timer", "arguments": {"minutes": 5}}</tool_call>')
     assert env.reward() == 1
+
+
+def test_reasoning_and_calls_may_be_typed_parts(inspect_rows, under_template, tmp_path):
+    call = '{"name": "tide", "arguments": {"day": 3}}'
+    parts = {"reasoning": "Ask the almanac.", "text": "One moment.", "tool_call": call}
+    reply = {"role": "assistant", "content": [{"type": kind, "value": value} for kind, value in parts.items()]}
+    rows = write_rows(tmp_path, {"messages": [{"role": "user", "content": "When?"}, reply]})
+    _, spans = inspect_rows(rows, model=under_template("qwen3"))
+    assert spans == [f"<think>\nAsk the almanac.\n</think>\n\nOne moment.\n<tool_call>\n{call}\n</tool_call><|im_end|>"]
+
+
+def test_a_cell_that_pandas_wrote_as_nan_is_empty(inspect_rows, tmp_path):
+    row = {"instruction": "Add.", "input": math.nan, "history": math.nan, "tools": math.nan, "output": "2"}
+    datasets.Dataset.from_list([row]).to_parquet(tmp_path / "rows.parquet")
+    for source in (write_rows(tmp_path, row), tmp_path / "rows.parquet"):
+        assert "user\nAdd.<|im_end|>" in inspect_rows(source)[0]
+
+
+def test_the_counters_in_a_runs_samples_are_no_tool(inspect_rows, tmp_path):
+    episode = Episode(group=0, messages=alternating(["Add.", "2"]), info={"tools": {"calls": 0, "errors": 0}})
+    output, spans = inspect_rows(write_rows(tmp_path, episode.transcript("train")))
+    assert spans == ["2<|im_end|>"] and "<tools>" not in output and "in 1: an entry of 'tools' names no tool" in output
 
 
 def test_bots_names_an_unused_column_and_reads_a_list_as_an_answer(inspect_rows):

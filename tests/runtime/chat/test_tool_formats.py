@@ -12,8 +12,11 @@ from scripted_engine import play, write_task
 from trl import chat_template_utils
 
 import grpo_multistep as grpo
+from runtime.chat.call_syntax import HERMES, MALFORMED
+from runtime.chat.masking import PROBE_SCHEMA
+from runtime.chat.replies import ThoughtMarks, read_reply
 from runtime.chat.template import Chat
-from runtime.chat.tool_formats import PROBE_SCHEMA, choose_format, parse_hermes
+from runtime.chat.tool_formats import choose_format
 from tasks.mail.tools import as_call as call
 from utils.config import parse_args
 from utils.errors import RunError
@@ -72,25 +75,22 @@ AGENT = """
 """
 
 
-def family(tiny, folder, template, response_template=None):
-    chat = Chat(templates.save_family(tiny, folder, template))
-    chat.tokenizer.response_template = response_template
-    return chat
+def family(tiny, folder, template):
+    return Chat(templates.save_family(tiny, folder, template))
 
 
 @pytest.mark.parametrize(
-    ("template", "response_template", "reply", "description"),
+    ("template", "reply", "description"),
     [
-        ("qwen2_5", None, call("add", a=1, b=2), "Hermes"),
-        ("qwen3", None, f"<think>{call('add', a=5, b=5)}</think>{call('add', a=1, b=2)}", "Hermes"),
-        ("qwen3_5_nothink", chat_template_utils.qwen3_5_template, XML_CALL, "transformers"),
-        pytest.param("qwen3_coder", None, XML_CALL, "vLLM's qwen3_xml", marks=pytest.mark.vllm),
-        ("smollm2", None, call("add", a=1, b=2), "the text format"),
+        ("qwen2_5", call("add", a=1, b=2), "Hermes"),
+        ("qwen3", f"<think>{call('add', a=5, b=5)}</think>{call('add', a=1, b=2)}", "Hermes"),
+        ("qwen3_5_nothink", XML_CALL, "as its chat template writes them"),
+        ("smollm2", call("add", a=1, b=2), "the text format"),
     ],
     ids=lambda value: str(value)[:15],
 )
-def test_a_call_in_the_models_own_format_runs_once(tiny, tmp_path, template, response_template, reply, description):
-    chat = family(tiny, tmp_path, template, response_template)
+def test_a_call_in_the_models_own_format_runs_once(tiny, tmp_path, template, reply, description):
+    chat = family(tiny, tmp_path, template)
     assert description in choose_format(chat).description
     episode, prompts = play(chat, write_task(tmp_path, TOOLS), [reply, "done"], "--max-model-len 4000")
     assert sys.modules["task_file_task"].calls == [(1, 2)] and episode.reward == 1
@@ -101,19 +101,34 @@ def test_a_call_in_the_models_own_format_runs_once(tiny, tmp_path, template, res
 
 @pytest.mark.vllm
 def test_vllms_parsers_by_name(tiny, tmp_path):
-    chat = family(tiny, tmp_path, "llama3_1")
-    chat.tokenizer.add_tokens(["<|python_tag|>", "<think>", "</think>"])
+    chat = Chat(templates.save_family(tiny, tmp_path, "llama3_1", ["<|python_tag|>", "<think>", "</think>"]))
     chosen = choose_format(chat, "llama3_json", "deepseek_r1")
     reply = '<think>{"name": "a", "parameters": {}}</think>{"name": "look_up", "parameters": {"word": "x"}}'
-    assert chosen.read(reply, [PROBE_SCHEMA]).calls == [("look_up", {"word": "x"})]
+    assert chosen.read(chosen.tagged([], reply), [PROBE_SCHEMA]).calls == [("look_up", {"word": "x"})]
     with pytest.raises(RunError, match="--tool-call-parser hermes cannot read"):
         choose_format(chat, "hermes")
 
 
+@pytest.mark.parametrize(
+    ("template", "library", "opening", "closing"),
+    [
+        ("lfm2_2_5", "transformers", "<|tool_call_start|>[", "]<|tool_call_end|>"),
+        pytest.param("olmo3_instruct", "vLLM", "<function_calls>", "</function_calls>", marks=pytest.mark.vllm),
+    ],
+)
+def test_a_library_reads_calls_that_are_written_as_python(tiny, tmp_path, template, library, opening, closing):
+    chat = family(tiny, tmp_path, template)
+    chat.tokenizer.response_template = chat_template_utils.lfm2_2_5_template if library == "transformers" else None
+    chosen = choose_format(chat)
+    assert library in chosen.description
+    for written, expected in (('look_up(word="x")', ("look_up", {"word": "x"})), ("look up x", MALFORMED)):
+        assert chosen.read(opening + written + closing, [PROBE_SCHEMA]).calls == [expected]
+
+
 @given(st.lists(st.sampled_from(["<tool_call>", "</tool_call>", "{", "}", '"name"', ":", '"a"', "null"]) | st.text()))
-def test_the_hermes_parser_gives_a_call_for_each_tag_of_any_text(pieces):
+def test_any_text_with_a_tag_gives_a_call(pieces):
     reply = "".join(pieces)
-    assert len(parse_hermes(reply, []).calls) == reply.count("<tool_call>")
+    assert bool(read_reply(reply, ThoughtMarks(), HERMES, []).blocks) == ("<tool_call>" in reply)
 
 
 @pytest.mark.parametrize("template", ["qwen3", "smollm2"])

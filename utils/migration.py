@@ -60,7 +60,15 @@ def stored_flags(folder: Path) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if name not in OF_THE_MACHINE}
 
 
-def upgrade(stored: dict[str, Any], settings: dict[str, Any], data: tuple[Any, ...]) -> None:
+def _data_is_older(path: Path, flags: dict[str, Any]) -> bool:
+    """Whether the local files that the flags name were last written before this checkpoint."""
+    names = [value for flag, value in flags.items() if DATA_FLAGS.fullmatch(flag) and value and isinstance(value, str)]
+    places = [Path(name).expanduser() for name in names]
+    files = [file for place in places for file in [place, *place.rglob("*")] if file.is_file()]
+    return all(file.stat().st_mtime < (path / "state.json").stat().st_mtime for file in files)
+
+
+def upgrade(path: Path, stored: dict[str, Any], settings: dict[str, Any], data: tuple[Any, ...]) -> None:
     """Rewrite a checkpoint's `state.json`, in memory. It gets today's fingerprint if the run may go on with `data`."""
     if stored["format_version"] == FORMAT:
         return
@@ -79,7 +87,8 @@ def upgrade(stored: dict[str, Any], settings: dict[str, Any], data: tuple[Any, .
     if fingerprint != derive_seed(*data_as_stored):
         changed = [flag for flag in before if DATA_FLAGS.fullmatch(flag) and before[flag] != settings[flag]]
         skips_more_rows = of_tasks and "task" in before and data[0][0].file.skipped_media
-        if changed or not (stored["format_version"] == 1 or skips_more_rows):
+        reads_otherwise = stored["format_version"] == 1 or skips_more_rows or _data_is_older(path, before)
+        if changed or not reads_otherwise:
             return
         stored["state"].pop("waiting", None)
         stored["lost_tensors"] = ["selector:alpha", "selector:beta"]

@@ -57,7 +57,7 @@ class Run:
         if newest:
             path, stored = newest
             stored["settings"] = {name: hidden_flag(name, value) for name, value in stored["settings"].items()}
-            migration.upgrade(stored, identity, data)
+            migration.upgrade(path, stored, identity, data)
             unchanging = [*ALWAYS_FIXED, *fixed]
             if args.lora_rank:  # a checkpoint holds only the adapters
                 unchanging.append("model_weights")

@@ -9,6 +9,7 @@ import yaml
 
 import bots_selector as bots
 import grpo_multistep as grpo
+from utils import formats
 from utils.config import parse_args
 from utils.errors import RunError
 
@@ -54,6 +55,16 @@ def test_a_run_whose_rows_now_differ_goes_on_and_says_what_it_lost(train_bots, t
 
     train_bots("--total-steps 3 --resume")
     assert "goes on without" not in capsys.readouterr().out
+
+
+def test_a_format_2_run_whose_file_is_unchanged_and_reads_otherwise_goes_on(train_bots, tmp_path, capsys, monkeypatch):
+    data = support.write_tasks(tmp_path / "tasks.jsonl", 20)
+    data.write_text(data.read_text().replace("}", ', "hint": NaN}'))
+    with monkeypatch.context() as release:
+        release.setattr(formats, "JSON_DECODER", json.JSONDecoder())
+        train_bots("--total-steps 2")
+    write_as_format(tmp_path / "run", 2)
+    assert len(train_bots("--total-steps 2 --resume")) == 3 and "goes on without" in capsys.readouterr().out
 
 
 def test_an_old_folder_with_no_checkpoint_starts_again_with_its_stored_flags(tiny, tmp_path):

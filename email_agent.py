@@ -34,6 +34,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from runtime import adapters
+from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
 from runtime.chat.tool_formats import hermes_format
 from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
@@ -612,6 +613,8 @@ def main(args: Args) -> None:
         judge = Judge(args, run.folder, JUDGE_PROMPT, vllm_settings(judge_engine_args(args)))
         file.environment = functools.partial(file.environment, judge=judge)
     policy = load_policy(args)
+    if run.planned_steps:
+        export.rehearse(policy.model, chat.tokenizer, chat.stop_ids, run.folder, args.export_dtype)
     optimizer = make_optimizer(args, policy)
     noise = random.Random()  # seeded at each step
     buffer = ReplayBuffer(args.replay_capacity, lambda item: priority(args, item, noise.gauss()))
@@ -677,7 +680,8 @@ def main(args: Args) -> None:
 
     run.finish()
     if run.step > 0 or args.warm_start_steps:
-        export.write_model(policy.model, chat.tokenizer, chat.stop_ids, run.folder / "final")
+        tokenizer = as_trained(chat, tasks[0].file.tool_format.trained_instruction)
+        export.write_model(policy.model, tokenizer, chat.stop_ids, run.folder / "final", args.export_dtype)
 
 
 if __name__ == "__main__":

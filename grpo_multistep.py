@@ -28,6 +28,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from runtime import adapters
+from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
 from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing
@@ -432,6 +433,8 @@ def main(args: Args) -> None:
         fixed=tasks[0].file.fixed_flags,
     )
     policy = load_policy(args)
+    if run.planned_steps:
+        export.rehearse(policy.model, chat.tokenizer, chat.stop_ids, run.folder, args.export_dtype)
     reference = load_reference(args, policy) if args.kl_coef else None
     optimizer = make_optimizer(args, policy)
     if run.resumed:
@@ -477,7 +480,8 @@ def main(args: Args) -> None:
 
     run.finish()
     if run.step > 0:
-        export.write_model(policy.model, chat.tokenizer, chat.stop_ids, run.folder / "final")
+        tokenizer = as_trained(chat, tasks[0].file.tool_format.trained_instruction)
+        export.write_model(policy.model, tokenizer, chat.stop_ids, run.folder / "final", args.export_dtype)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from runtime import adapters
 from runtime.chat import conversations, masking, row_meaning
+from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
 from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing, ulysses
@@ -538,6 +539,8 @@ def main(args: Args) -> None:
         fixed=["require_think", *tasks[0].file.fixed_flags],
     )
     policy = load_policy(args)
+    if run.planned_steps:
+        export.rehearse(policy.model, chat.tokenizer, chat.stop_ids, run.folder, args.export_dtype)
     reference = load_reference(args, policy) if args.kl_coef else None
     ulysses.enable([policy, reference] if reference else [policy], args.sequence_parallel_size, args.max_model_len)
     optimizer = make_optimizer(args, policy)
@@ -586,7 +589,8 @@ def main(args: Args) -> None:
 
     run.finish()
     if run.step > 0:
-        export.write_model(policy.model, chat.tokenizer, chat.stop_ids, run.folder / "final")
+        tokenizer = as_trained(chat, tasks[0].file.tool_format.trained_instruction)
+        export.write_model(policy.model, tokenizer, chat.stop_ids, run.folder / "final", args.export_dtype)
 
 
 if __name__ == "__main__":

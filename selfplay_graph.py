@@ -36,6 +36,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from runtime import adapters
+from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
 from runtime.chat.tool_formats import ToolFormat
 from runtime.engine import client, colocated, resolve, sampler, scheduler, servers
@@ -755,6 +756,8 @@ def main(args: Args) -> None:
     state = run.state
 
     players = Players(args, roles, chat, run)
+    if plan or args.warm_start_steps:
+        export.rehearse(players.answerer.model, chat.tokenizer, chat.stop_ids, run.folder, args.export_dtype)
     if run.resumed:
         players.begin_phase(state["role"])  # under LoRA, the reference shares that role's frozen weights
         run.restore(players.tensors())
@@ -819,10 +822,11 @@ def main(args: Args) -> None:
 
     run.finish()
     if plan or args.warm_start_steps:
-        export.write_model(players.answerer.model, chat.tokenizer, chat.stop_ids, run.folder / "final")
+        tokenizer = as_trained(chat)
+        export.write_model(players.answerer.model, tokenizer, chat.stop_ids, run.folder / "final", args.export_dtype)
         if "generator" in roles and args.topology == "dual":
-            generator = players.policies["generator"]
-            export.write_model(generator.model, chat.tokenizer, chat.stop_ids, run.folder / "final_generator")
+            generator = players.policies["generator"].model
+            export.write_model(generator, tokenizer, chat.stop_ids, run.folder / "final_generator", args.export_dtype)
 
 
 if __name__ == "__main__":

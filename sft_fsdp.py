@@ -12,11 +12,14 @@ on any number of ranks; and there is no tensor, context, pipeline or expert para
 
 import contextlib
 import fnmatch
+import functools
 import importlib.util
 import math
 import os
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -24,13 +27,18 @@ from typing import Any, Literal
 import fsspec
 import huggingface_hub
 import numpy as np
+import pyarrow.compute
 import torch
+import torch.distributed as dist
 import transformers
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from transformers.initialization import no_init_weights
 
 from runtime.chat import masking, token_cache
+from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
+from runtime.chat.tool_formats import choose_format
 from runtime.model import export, forward_check, hardware, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.bookings import generate_conversations
@@ -42,7 +50,7 @@ from utils.errors import RunError, require
 from utils.flags import Beta, Decay, Share
 from utils.job import say
 from utils.run import Run, follow_schedule
-from utils.seeds import derive_seed, seed_everything
+from utils.seeds import derive_seed, seed_everything, shuffled_index
 
 
 @dataclass
@@ -75,6 +83,7 @@ class Args(flags.DataFlags, flags.TrainFlags):
     async_save: bool = True  # write checkpoints in the background, from a copy in host memory
     upload_url: str | None = None  # copy each checkpoint to this fsspec URL, such as s3://bucket/run
     hub_repo: str | None = None  # push the final model to this Hub repository, which is created private
+    hub_public: bool = False  # push also if that repository exists and is public
     profile_steps: tuple[int, int] | None = None  # first and last step of a torch profiler trace
 
     # The other flags are in utils/flags.py. These have defaults of their own here.
@@ -101,8 +110,11 @@ def resolve_args(args: Args) -> None:
     if args.fp8 != "off":
         require(importlib.util.find_spec("torchao"), "--fp8 needs torchao: pip install torchao")
         require(not args.lora_rank, "--fp8 and --lora-rank cannot be combined")
-    if args.upload_url:
+    will_upload = job.RANK == 0 and not args.inspect
+    if args.upload_url and will_upload:
         check_upload_url(args.upload_url)
+    if args.hub_repo and will_upload:
+        check_hub_repo(args)
 
 
 # ---- Data and labels ----
@@ -126,6 +138,33 @@ def as_rows(examples: Any, indices: Iterable[int]) -> list[Row]:
         trained_positions = np.flatnonzero(label_mask(len(tokens), replies))
         rows.append(Row(tokens, trained_positions.tolist(), values={}))
     return rows
+
+
+def own_rows(examples: Any, lengths: np.ndarray, train_indices: np.ndarray, positions: range, seed: int) -> list[Row]:
+    """This rank's share of the batch at those positions of the shuffled data. `lengths` is [examples]."""
+    batch = [train_indices[shuffled_index(position, len(train_indices), seed)] for position in positions]
+    loads = np.zeros(job.WORLD_SIZE, dtype=int)  # tokens of each rank
+    own_places = []
+    for place in np.argsort(-lengths[batch], kind="stable"):  # the longest first, to the rank that has the least
+        rank = loads.argmin()
+        loads[rank] += lengths[batch[place]]
+        if rank == job.RANK:
+            own_places.append(place)
+    return as_rows(examples, [batch[place] for place in sorted(own_places)])
+
+
+def prompting(chat: Chat, rows: list[Row]) -> dict[str, Any]:
+    """What a sample of the rows shows of how the export must prompt."""
+    if not chat.tokenizer.chat_template:
+        return {}
+    texts = [chat.decode(row.tokens) for row in rows]
+    end_of_turn = chat.end_of_reply()
+    has_tools = any("<tools>\n" in text or "<tool_response>\n" in text for text in texts)
+    return {
+        "tool_instruction": "" if has_tools and not choose_format(chat).native else None,
+        "joins_results": False,
+        "chats": any(end_of_turn in text for text in texts),
+    }
 
 
 def held_out_rows(examples: Any, share: float, eval_size: int) -> np.ndarray:
@@ -192,9 +231,17 @@ def new_model(config_file: str, tokenizer_size: int, attention: str) -> Any:
 
 def load_model(args: Args, chat: Chat) -> Any:
     seed_everything(args.seed)  # every rank must shard the same new weights
-    if args.model_config:
-        return new_model(args.model_config, len(chat.tokenizer), args.attention)
-    return models.load_pretrained(args, args.model_revision)
+    if not args.model_config:
+        return models.load_pretrained(args, args.model_revision)
+    # Only rank 0 fills its memory with the whole model. The others get each block when they are about to shard it.
+    with no_init_weights() if job.RANK > 0 else contextlib.nullcontext():
+        model = new_model(args.model_config, len(chat.tokenizer), args.attention)
+    model.tie_weights()
+    for buffer in model.buffers():
+        dist.broadcast(buffer, src=0)
+    for parameter in model.parameters():
+        models.before_cast(parameter, functools.partial(dist.broadcast, parameter.data, src=0))
+    return model
 
 
 def freeze_matching(model: Any, pattern: str) -> None:
@@ -280,11 +327,16 @@ def make_optimizer(args: Args, policy: TokenLogprobs) -> torch.optim.AdamW:
 
 
 def backward(args: Args, policy: Any, rows: list[Row]) -> dict[str, float]:
-    """Accumulate the gradient of the mean cross-entropy over all trained tokens of the step."""
+    """Accumulate the gradient of the mean cross-entropy over all trained tokens of the step. `rows` are this rank's."""
     sums: dict[str, float] = defaultdict(float)
-    trained_tokens = sum(len(row.trained) for row in rows)  # of all ranks
-    # All ranks hold all rows; each packs its own share. A micro-batch is a tree in which each prefix stands once.
-    micro_batches = packing.pack(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes)
+    # A micro-batch is a tree in which each prefix stands once. The rows are shared out already, so all are packed here.
+    micro_batches = packing.pack(
+        rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes, ranks_per_pass=job.WORLD_SIZE
+    )
+    counts = job.gather([(len(micro_batches), sum(len(row.trained) for row in rows))])  # by rank
+    trained_tokens = sum(tokens for _, tokens in counts)
+    while len(micro_batches) < max(passes for passes, _ in counts):  # each pass is a collective
+        micro_batches.append(packing.micro_batch([]))
     for number, (tree, _) in enumerate(micro_batches, start=1):
         if args.replicate_size > 1:
             policy.set_requires_all_reduce(number == len(micro_batches))  # replicas exchange gradients once a step
@@ -354,33 +406,75 @@ def profiler(args: Args, folder: Path, step: int) -> contextlib.AbstractContextM
 # ---- Uploads. The local files stay, so one that fails loses nothing, and only warns. ----
 
 
+BUCKET_SCHEMES = ("s3", "s3a", "gs", "gcs", "abfs", "az", "oss")
+# What an earlier export may have left in a repository, and a loader would then take in the place of the new one.
+MODEL_FILES = ["model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*", "config.json"]
+MODEL_FILES += ["adapter_config.json", "adapter_model.*", "chat_template.jinja", "additional_chat_templates/*"]
+
+
 def check_upload_url(url: str) -> None:
+    require("://" in url, f"--upload-url {url} needs a scheme, such as s3:// or file://")
     try:
-        fsspec.get_filesystem_class(fsspec.utils.get_protocol(url))
-    except (ImportError, ValueError) as error:
+        filesystem, root = fsspec.url_to_fs(url)
+        bucket = root.strip("/").partition("/")[0]
+        is_missing = fsspec.utils.get_protocol(url) in BUCKET_SCHEMES and not filesystem.exists(bucket)
+    except Exception as error:  # each back end has errors of its own
         raise RunError(f"--upload-url {url}: {error}") from error
+    require(not is_missing, f"--upload-url {url}: there is no bucket {bucket}, or you may not see it")
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # some file systems have no hard links
+        shutil.copyfile(source, target)
 
 
 def upload_checkpoint(folder: Path, url: str) -> None:
+    if not folder.exists():
+        say(f"warning: {folder} was not uploaded: uploads are slower than saves, and it was pruned before its turn")
+        return
+    held = folder.parent.with_name("uploading")  # links to its files, which outlast a pruning
     try:
+        shutil.rmtree(held, ignore_errors=True)
+        shutil.copytree(folder, held, copy_function=link_or_copy)
         filesystem, root = fsspec.url_to_fs(url)
         target = f"{root.rstrip('/')}/{folder.name}"
         filesystem.makedirs(target, exist_ok=True)
         # state.json goes last: a copy without it does not count as a checkpoint.
-        others = [file for file in folder.iterdir() if file.name != "state.json"]
-        for file in [*others, *folder.glob("state.json")]:
+        others = [file for file in held.iterdir() if file.name != "state.json"]
+        for file in [*others, held / "state.json"]:
             filesystem.put_file(str(file), f"{target}/{file.name}")
-    except Exception as error:  # each back end has errors of its own
+    except Exception as error:
         say(f"warning: {folder} was not uploaded, and the run goes on: {error}")
+    shutil.rmtree(held, ignore_errors=True)
 
 
-def push_to_hub(model: Path, repo: str) -> None:
+def open_hub_repo(args: Args) -> str:
+    """Its whole id, once it exists and may be pushed to."""
+    repo = huggingface_hub.create_repo(str(args.hub_repo), private=True, exist_ok=True).repo_id
+    is_allowed = args.hub_public or huggingface_hub.repo_info(repo).private
+    require(is_allowed, f"--hub-repo {repo} exists and is public: add --hub-public, or name another")
+    require(not (args.lora_rank and repo == args.model), f"--hub-repo {repo}: the adapter would replace its own base")
+    return repo
+
+
+def check_hub_repo(args: Args) -> None:
     try:
-        repo = huggingface_hub.create_repo(repo, private=True, exist_ok=True).repo_id
-        huggingface_hub.upload_folder(repo_id=repo, folder_path=model)
+        open_hub_repo(args)
+    except RunError:
+        raise
+    except Exception as error:  # the Hub's client raises many unrelated types for a login or the network
+        say(f"warning: --hub-repo {args.hub_repo} is out of reach, and will be tried again at the end: {error}")
+
+
+def push_to_hub(args: Args, model: Path) -> None:
+    try:
+        repo = open_hub_repo(args)
+        huggingface_hub.upload_folder(repo_id=repo, folder_path=model, delete_patterns=MODEL_FILES)
         say(f"Pushed to {repo} on the Hub")
     except Exception as error:
-        say(f"warning: {model} was not pushed; try `hf upload {repo} {model}`: {error}")
+        say(f"warning: {model} was not pushed; try `hf upload --private {args.hub_repo} {model}`: {error}")
 
 
 # ---- The loop ----
@@ -415,11 +509,17 @@ def main(args: Args) -> None:
     )
     if not run.resumed:
         run.state |= {"strikes": 0, "best_step": None, "best_loss": None}
-    run.state["chat_template_kwargs"] = chat.template_kwargs  # for `cleanrft export`
+    spread_sample = as_rows(examples, train_indices[:: math.ceil(len(train_indices) / 1000)])
+    run.state["prompting"] = prompting(chat, spread_sample)  # these two are for `cleanrft export`
+    run.state["chat_template_kwargs"] = chat.template_kwargs
     run.checkpoints.background = args.async_save
+    uploader = ThreadPoolExecutor(1)  # neither a step nor a save waits for it
     if url := args.upload_url:
-        run.checkpoints.after_save = lambda folder: upload_checkpoint(folder, url)
+        run.checkpoints.after_save = lambda folder: uploader.submit(upload_checkpoint, folder, url)
     policy = load_policy(args, chat)
+    tokenizer = as_trained(chat, **run.state["prompting"])
+    if run.planned_steps:
+        export.rehearse(policy.model, tokenizer, chat.stop_ids, run.folder, args.export_dtype)
     optimizer = make_optimizer(args, policy)
     if run.resumed:
         run.restore(checkpoint.training_tensors(policy.model, optimizer))
@@ -428,8 +528,13 @@ def main(args: Args) -> None:
             run.record(evaluate(args, policy, eval_rows))
         run.log()
 
+    lengths = pyarrow.compute.list_value_length(examples.data["tokens"]).to_numpy()
+    builder = ThreadPoolExecutor(1)  # builds the next step's rows while this one trains
+    next_rows = builder.submit(own_rows, examples, lengths, train_indices, run.upcoming(), args.seed)
     while run.next_step():
-        rows = as_rows(examples, run.take(train_indices).values())
+        rows = next_rows.result()
+        run.cursor += len(run.upcoming())
+        next_rows = builder.submit(own_rows, examples, lengths, train_indices, run.upcoming(), args.seed)
         run.record(follow_schedule(args, optimizer, run.step, run.planned_steps))
         with profiler(args, run.folder, run.step), run.timed("time/train"):
             run.record(backward(args, policy, rows))
@@ -438,7 +543,7 @@ def main(args: Args) -> None:
         run.record({"grad_norm": grad_norm, "updates/skipped": int(not math.isfinite(grad_norm))})
         run.record({"epoch": run.cursor / len(train_indices)})
         run.record(throughput(policy.model, run.metrics, gpu=torch.cuda.get_device_name() if job.ON_GPU else ""))
-        run.samples.append({"split": "train", "text": masking.marked(chat, rows[0])})
+        run.samples += [{"split": "train", "text": masking.marked(chat, row)} for row in rows[:1]]
 
         is_best = False
         if run.evaluates and eval_rows:
@@ -453,11 +558,13 @@ def main(args: Args) -> None:
             run.save(checkpoint.training_tensors(policy.model, optimizer), best=run.state["best_step"])
 
     run.finish()
+    final = run.folder / "final"  # the last step; checkpoints/best links to the best
     if run.step > 0:
-        final = run.folder / "final"  # the last step; checkpoints/best links to the best
-        export.write_model(policy.model, chat.tokenizer, chat.stop_ids, final)
-        if args.hub_repo and job.RANK == 0:
-            push_to_hub(final, args.hub_repo)
+        export.write_model(policy.model, tokenizer, chat.stop_ids, final, args.export_dtype)
+    with export.no_time_limit():
+        if run.step > 0 and args.hub_repo and job.RANK == 0:
+            push_to_hub(args, final)
+        uploader.shutdown()  # waits for the uploads that are left
 
 
 if __name__ == "__main__":

@@ -5,13 +5,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 
 from runtime.adapters import is_adapter
-from runtime.chat.template import load_chat
+from runtime.chat.exported import as_trained
+from runtime.chat.template import Chat, load_chat
+from runtime.chat.tool_formats import choose_format
 from runtime.model.export import save_model
-from runtime.model.models import add_lora, load_pretrained
+from runtime.model.models import add_lora, cast_weights, load_pretrained
 from sft_fsdp import new_model
 from utils.checkpoint import read_checkpoint, weights_digest
 from utils.config import flag_types
@@ -28,13 +31,19 @@ def main(words: list[str]) -> None:
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter, and not the merged model")
     parser.add_argument("--role", choices=["answerer", "generator"], help="of self-play (default: the answerer)")
     parser.add_argument("--model", help="the model that the run started from, if that has moved")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the weights")
     options = parser.parse_args(words)
     transformers.logging.disable_progress_bar()
-    export(options.checkpoint, options.folder, options.adapter, options.role, options.model)
+    export(options.checkpoint, options.folder, options.adapter, options.role, options.model, options.dtype)
 
 
 def export(
-    checkpoint: Path, folder: Path, adapter: bool = False, role: str | None = None, model_name: str | None = None
+    checkpoint: Path,
+    folder: Path,
+    adapter: bool = False,
+    role: str | None = None,
+    model_name: str | None = None,
+    dtype: str = "float32",
 ) -> None:
     is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     require(is_free, f"{folder} exists and is not an empty folder")
@@ -63,12 +72,21 @@ def export(
     _load_weights(model, checkpoint, prefix)
     if args.lora_rank and not adapter:
         model = model.merge_and_unload()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(getattr(torch, dtype))
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # the folder appears whole or not at all
-        save_model(model, chat.tokenizer, chat.stop_ids, Path(scratch) / "model")
+        save_model(model, _tokenizer(chat, stored), chat.stop_ids, Path(scratch) / "model", dtype)
         (Path(scratch) / "model").rename(folder.resolve())
     say(f"The {'adapter' if adapter else 'model'} of step {stored['state']['step']} is in {folder}")
+
+
+def _tokenizer(chat: Chat, stored: dict[str, Any]) -> Any:
+    if "tool_call_parser" not in stored["settings"]:
+        return as_trained(chat, **stored["state"].get("prompting", {}))
+    tool_format = choose_format(chat, stored["settings"]["tool_call_parser"])  # for the task's tools, if it had any
+    return as_trained(chat, None if tool_format.native else tool_format.instruction)
 
 
 def _choose_role(settings: dict[str, Any], role: str | None) -> tuple[str, str]:
@@ -87,7 +105,7 @@ def _starting_model(args: ModelFlags, settings: dict[str, Any], tokenizer_size: 
     if settings.get("model_config"):
         return new_model(settings["model_config"], tokenizer_size, args.attention)
     revision = settings.get("model_revision")
-    model = load_pretrained(args, revision).float()
+    model = cast_weights(load_pretrained(args, revision), torch.float32)
     if args.lora_rank:
         return add_lora(args, model, settings["seed"], settings.get("lora_dropout", 0.0), revision)
     return model

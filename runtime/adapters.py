@@ -6,7 +6,9 @@ from pathlib import Path
 
 from utils.errors import RunError, require
 
-CONFIG = "adapter_config.json"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# How an adapter's names start on a language model, and on a class that holds it beside a vision model.
+OWN_PREFIX, NESTED_PREFIX = "base_model.model.model.", "base_model.model.model.language_model."
 
 
 def is_adapter(model: str) -> bool:

@@ -93,6 +93,7 @@ class ModelFlags:
     lora_alpha: PositiveFloat = 32.0  # the adapters are scaled by alpha / rank
     lora_targets: tuple[str, ...] = ()  # only these linear layers get adapters, such as q_proj v_proj
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"  # compute type (auto: bfloat16 on GPUs that have it)
+    export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of final/; 16 bits round small updates away
     attention: Literal["auto", "sdpa", "flex_attention", "eager"] = "auto"  # kernel (auto: the fastest that fits)
     gradient_checkpointing: bool = False  # recompute activations in the backward pass, to save memory
     cpu_offload: bool = False  # keep weights, gradients and optimizer state in host memory

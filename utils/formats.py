@@ -251,6 +251,17 @@ def own_fields(row: dict[str, Any], remark: Remark) -> dict[str, Any]:
     return {name: own(value, False) for name, value in row.items()}
 
 
+def _decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores values of mixed types as JSON text, at any depth. `kind` is the value's Arrow type."""
+    if getattr(kind, "extension_name", None) == "arrow.json" and value is not None:
+        return JSON_DECODER.decode(value)
+    if isinstance(value, dict):
+        return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    return value
+
+
 def _parquet_rows(path: Path, remark: Remark) -> Iterator[Located]:
     import pyarrow.parquet
 
@@ -258,8 +269,11 @@ def _parquet_rows(path: Path, remark: Remark) -> Iterator[Located]:
     with open_bytes(path) as file:
         try:
             for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1000):
+                has_json = "arrow.json" in str(batch.schema.types)
                 for row in batch.to_pylist():
                     number += 1
+                    if has_json:
+                        row = _decoded(row, batch.schema)
                     yield f"{path.name} row {number}", own_fields(row, remark)
-        except pyarrow.ArrowException as error:
+        except (pyarrow.ArrowException, json.JSONDecodeError) as error:
             raise RunError(f"{path}: broken Parquet: {error}") from error

@@ -84,7 +84,11 @@ class Logger:
 
             try:
                 names = {"project": args.project, "name": args.run_name or folder.name, "id": run["id"]}
-                self.wandb = wandb.init(**names, dir=folder, config=settings(args), resume="allow")
+                # By default it would also upload the console, the command, the git remote and the list of packages.
+                private = wandb.Settings(
+                    console="off", x_disable_meta=True, disable_git=True, x_save_requirements=False
+                )
+                self.wandb = wandb.init(**names, dir=folder, config=settings(args), resume="allow", settings=private)
             except wandb.Error as error:
                 raise RunError(
                     f"wandb did not start (run `wandb login`, or set WANDB_MODE=offline): {error}"
@@ -95,7 +99,7 @@ class Logger:
 
             self.tensorboard = SummaryWriter(folder / "tensorboard", purge_step=first_step)
         self.trackers = [
-            Tracker(kind, folder, args, run["id"]) for kind in ("mlflow", "swanlab") if kind in args.logger
+            Tracker(kind, folder, args, run["id"], first_step) for kind in ("mlflow", "swanlab") if kind in args.logger
         ]
         self.bar = tqdm(total=total_steps, initial=max(first_step - 1, 0), unit="step", disable=None, leave=False)
         on_abort.append(self._how_to_resume)
@@ -123,8 +127,8 @@ class Logger:
         with_nulls = {name: finite.get(name) for name in metrics}  # JSON has no NaN
         _append(self.folder / "metrics.jsonl", [{"step": step} | with_nulls])
         if self.wandb:
-            table = {"samples": _wandb_table(samples)} if samples else {}
             try:
+                table = {"samples": _wandb_table(samples)} if samples else {}
                 self.wandb.log({"step": step} | finite | table)
             except Exception as error:  # such as when its service has died
                 say(f"warning: wandb did not take step {step}, and the run goes on: {error}")
@@ -165,7 +169,7 @@ def _wandb_table(samples: list[dict[str, Any]]) -> Any:
 
     columns = list(dict.fromkeys(name for sample in samples for name in sample))
     rows = [[cell(sample.get(name)) for name in columns] for sample in samples]
-    return wandb.Table(columns=columns, data=rows)
+    return wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
 
 
 def write_records(path: Path, records: list[dict[str, Any]]) -> None:

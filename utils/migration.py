@@ -14,6 +14,7 @@ import yaml
 from utils.flags import DATA_FLAGS
 from utils.job import say
 from utils.seeds import derive_seed
+from utils.sources import Source
 
 FORMAT = 3
 UNSTORED_FLAGS = {"eval_choice": "first", "world": "typed"}  # what a run did whose release lacked the flag
@@ -82,6 +83,8 @@ def upgrade(path: Path, stored: dict[str, Any], settings: dict[str, Any], data: 
     of_tasks = name == "the tasks' fingerprint"
     if of_tasks and "task" not in before:
         data_as_stored = ([_ReleasedTask(task, before) for task in data[0]], *data[1:])
+    elif "conversation_column" in before:
+        data_as_stored = (_released_digest(settings) or data[0], *data[1:])
     else:
         data_as_stored = data
     if fingerprint != derive_seed(*data_as_stored):
@@ -97,6 +100,14 @@ def upgrade(path: Path, stored: dict[str, Any], settings: dict[str, Any], data: 
             "goes on without its order of the data, its split, any tasks in flight, and any posterior over the tasks."
         )
     before["fingerprint"] = settings["fingerprint"]
+
+
+def _released_digest(flags: dict[str, Any]) -> str | None:
+    """SFT knew data that `datasets` reads by that library's fingerprint, where format 3 takes the content."""
+    if not flags["dataset"]:
+        return None
+    source = Source(flags["dataset"], flags["dataset_split"], flags["dataset_subset"], flags["dataset_revision"])
+    return source.load_dataset()._fingerprint if source.files() is None else None
 
 
 class _ReleasedTask:

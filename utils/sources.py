@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+
 from utils.errors import RunError, require
 from utils.files import open_bytes, suffix
 from utils.formats import SUFFIXES, Dialect, Located, column_key, file_rows, own_fields
@@ -68,18 +70,33 @@ class Source:
             if path.is_dir():
                 saved = datasets.load_from_disk(path)
                 return saved[self.split] if isinstance(saved, dict) else saved
-            return datasets.load_dataset(self.name, self.subset, split=self.split, revision=self.revision)
+            dataset = datasets.load_dataset(self.name, self.subset, split=self.split, revision=self.revision)
         except Exception as error:  # datasets raises a dozen unrelated types for a wrong name, split or login
             problem = f"{self.name} is no local file, and split {self.split!r} did not load as a data set"
             raise RunError(f"{problem}: {error}") from error
+        if self.revision:
+            self._require_revision(dataset)
+        return dataset
+
+    def _require_revision(self, dataset: Any) -> None:
+        """With the Hub out of reach, `datasets` gives the revision that it cached last, whichever was asked for."""
+        problem = f"the Hub is out of reach, and the cached copy of {self.name} is not of revision {self.revision}"
+        try:
+            commit = huggingface_hub.resolve_revision(self.name, repo_type="dataset", revision=self.revision).resolved
+        except Exception as error:
+            raise RunError(f"{problem}: {error}") from error
+        require(all(commit in file["filename"] for file in dataset.cache_files), problem)
 
     def digest(self) -> str:
         """Follows the content: it changes if a file is edited, and not if it is moved."""
         files = self.files()
-        if files is None:
-            return self.load_dataset()._fingerprint
         digest = hashlib.sha256()
-        for path in files:
+        if files is None:  # the fingerprint that `datasets` gives follows each commit, to a README too
+            for table in self.load_dataset().with_format("arrow").iter(1000):
+                for batch in table.combine_chunks().to_batches():
+                    digest.update(repr(batch.column_names).encode())
+                    digest.update(batch.serialize())
+        for path in files or []:
             with open_bytes(path) as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
         return digest.hexdigest()

@@ -31,6 +31,7 @@ ANY_RESULT = {"role": "tool", "name": "tool", "tool_call_id": "call00000", "cont
 # Some templates print today's date. A fixed one gives a run the same tokens on any day.
 TEMPLATE_DATE = datetime.date(2024, 7, 26)
 MAX_MARK_TOKENS = 32  # more than the mark that opens a thought has
+END_OF_PREAMBLE = "{#- The lines above prompt as this model was trained. Its own template follows. #}\n"
 MAX_TEXT_CHARS = 2_000_000  # that are tokenised at once; the tokenizer takes some hundred bytes for each
 
 
@@ -68,6 +69,13 @@ def _calling(results: list[Message], argument: str) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
+def _without_preamble(template: Any) -> Any:
+    """An export's template starts with what the run that made it did around the template. This run does its own."""
+    if isinstance(template, dict):
+        return {name: _without_preamble(text) for name, text in template.items()}
+    return template and template.rpartition(END_OF_PREAMBLE)[2]
+
+
 def load_chat(args: ModelFlags, revision: str | None = None) -> "Chat":
     """The model's, under the flags for its template."""
     template = None
@@ -103,7 +111,7 @@ class Chat:
         self.markers = _any_of([token.content for token in added_tokens if token.special or is_marker(token.content)])
         self.keeps_special_tokens = False
         self.embedded = getattr(self.config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
-        self.tokenizer.chat_template = template or self.tokenizer.chat_template
+        self.tokenizer.chat_template = _without_preamble(template or self.tokenizer.chat_template)
         self.template_kwargs: dict[str, Any] = self.tokenizer.init_kwargs.get("chat_template_kwargs", {})
         self.stop_ids = self._find_stop_ids(base, base_revision)
         stop_texts = [self.decode([token]) for token in self.stop_ids]

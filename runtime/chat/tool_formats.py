@@ -30,11 +30,14 @@ class ToolFormat:
     parser: Parser | None = None  # in the place of `syntax`
     tag_thought: Callable[[str], str] | None = None  # by --reasoning-parser, in the place of the template's marks
     instruction: str = TEXT_INSTRUCTION  # follows the tools, in the text format
+    trained_instruction: str | None = None  # the same, once the run has used that format; for the export
 
     def write(self, messages: list[Message], schemas: list[Schema]) -> tuple[list[Message], list[Schema] | None]:
         """The messages and the tools to give the template."""
         if self.native:
             return messages, schemas or None
+        if schemas or any(message["role"] == "tool" for message in messages):
+            self.trained_instruction = self.instruction
         messages = tools_as_text(copy.deepcopy(messages), schemas)
         if schemas:
             messages[0]["content"] += self.instruction

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch.utils.checkpoint import checkpoint
 
-from runtime.adapters import base_and_revision, is_adapter
+from runtime.adapters import NESTED_PREFIX, OWN_PREFIX, WEIGHTS, base_and_revision, is_adapter
 from runtime.model.logprobs import TokenLogprobs
 from utils import job
 from utils.errors import RunError, require
@@ -25,36 +25,59 @@ def load_pretrained(args: ModelFlags, revision: str | None = None) -> Any:
     """The model in host memory. On a GPU node it keeps its stored dtype, since the ranks share that memory."""
     needs_no_fp32 = job.ON_GPU or (args.lora_rank and args.dtype != "float32")
     dtype = "auto" if needs_no_fp32 else torch.float32
+    base, revision = base_and_revision(args.model, revision)
     try:
-        if is_adapter(args.model):
-            return load_merged(args.model, args.attention)
-        return transformers.AutoModelForCausalLM.from_pretrained(
-            args.model, revision=revision, dtype=dtype, attn_implementation=args.attention
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            base, revision=revision, dtype=dtype, attn_implementation=args.attention
         )
+        if is_adapter(args.model):
+            model = _with_adapter(model, args.model)
     except (OSError, ValueError) as error:
         raise RunError(f"--model {args.model} did not load: {error}") from error
+    return model if needs_no_fp32 else cast_weights(model, torch.float32)
 
 
-def load_merged(adapter: str, attention: str | None) -> Any:
-    """In fp32, since bf16 would round much of the adapter away."""
+def _with_adapter(model: Any, adapter: str) -> Any:
+    """A plain model, into which `cast_weights` will merge the adapter. So only one block at a time is in fp32."""
     import peft
 
-    base, revision = base_and_revision(adapter)
-    require((Path(adapter) / "adapter_model.safetensors").is_file(), f"{adapter} has no adapter_model.safetensors")
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        base, revision=revision, dtype=torch.float32, attn_implementation=attention
-    )
+    require((Path(adapter) / WEIGHTS).is_file(), f"{adapter} has no {WEIGHTS}")
+    misfit = f"the adapter {adapter} does not fit its base {model.name_or_path}"
     try:
         adapted = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
         stored = peft.load_peft_weights(adapter, device="cpu")
     except (RuntimeError, safetensors.SafetensorError) as error:
-        raise RunError(f"the adapter {adapter} does not fit its base {base}: {str(error)[:300]}") from error
-    misfits = stored.keys() ^ peft.get_peft_model_state_dict(adapted).keys()  # PEFT would pass over them
-    require(not misfits, f"the adapter {adapter} does not fit its base {base}, as at {sorted(misfits)[:1]}")
-    merged = adapted.merge_and_unload().requires_grad_(True)
-    vars(merged).pop("peft_config", None)
-    merged.name_or_path = adapter  # so an export knows that its base alone would not do
-    return merged
+        raise RunError(f"{misfit}: {str(error)[:300]}") from error
+    expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
+    extra = [name for name in stored if name not in expected and not name.endswith(".base_layer.weight")]
+    unknown = [name for name in extra if name.replace(NESTED_PREFIX, OWN_PREFIX) not in expected]
+    misfits = [*unknown, *(expected - stored.keys())]  # PEFT would pass over them
+    require(not misfits, f"{misfit}, as at {misfits[:1]}")
+    require(not _adapts_tied_weight(model), f"{adapter} adapts a tied embedding or head, and so cannot be merged")
+
+    def merge(layer: Any) -> None:
+        layer.get_base_layer().float()  # bf16 would round much of the adapter away
+        layer.merge()
+
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer):
+            before_cast(next(layer.get_base_layer().parameters()), functools.partial(merge, layer))
+    model = adapted.unload().requires_grad_(True)
+    vars(model).pop("peft_config", None)
+    model.name_or_path = adapter  # so an export knows that its base alone would not do
+    return model
+
+
+def _adapts_tied_weight(model: Any) -> bool:
+    """Merging an adapter into one of the two layers would change the other too."""
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    return layers[0].weight is layers[1].weight and any(hasattr(layer, "base_layer") for layer in layers)
+
+
+def is_part_of_its_checkpoint(model: Any) -> bool:
+    """Whether transformers took it out of a model that also takes images, as it does with Qwen3.5."""
+    conversions = getattr(model, "_weight_conversions", None) or []
+    return any(getattr(one, "prefix_to_remove", None) == "language_model" for one in conversions)
 
 
 def transformer_blocks(model: Any) -> list[torch.nn.Module]:
@@ -65,9 +88,9 @@ def add_lora(args: ModelFlags, model: Any, seed: int, dropout: float = 0.0, revi
     """Freeze the model and give it adapters, in place. Returns PEFT's wrapper around it."""
     import peft
 
-    layers = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    layers = {name.rpartition(".")[2] for name, one in model.named_modules() if not isinstance(one, torch.nn.Embedding)}
     unknown = set(args.lora_targets) - layers
-    require(not unknown, f"--lora-targets: the model has no {unknown}")
+    require(not unknown, f"--lora-targets: the model has no linear layer {unknown}")
     seed_everything(seed)  # every rank must shard the same adapters
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -76,7 +99,9 @@ def add_lora(args: ModelFlags, model: Any, seed: int, dropout: float = 0.0, revi
         lora_dropout=dropout,
         target_modules=list(args.lora_targets) or "all-linear",
     )
-    return peft.get_peft_model(model, config, revision=revision)
+    adapted = peft.get_peft_model(model, config, revision=revision)
+    require(not _adapts_tied_weight(model), "--lora-targets: the head is tied to the embedding, so leave it out")
+    return adapted
 
 
 def recompute_activations(block: torch.nn.Module) -> None:
@@ -84,9 +109,16 @@ def recompute_activations(block: torch.nn.Module) -> None:
     block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
 
 
+def before_cast(parameter: torch.nn.Parameter, finish: Callable[[], object]) -> None:
+    """Leave work on a weight until its block is about to be sharded. Done at once, it would fill each rank's memory."""
+    vars(parameter).setdefault("unfinished", []).append(finish)
+
+
 def cast_weights(module: torch.nn.Module, frozen_dtype: torch.dtype) -> torch.nn.Module:
     """What is trained gets fp32 master weights, in which small updates are not lost. The rest needs none."""
     for parameter in module.parameters():
+        for finish in vars(parameter).pop("unfinished", []):
+            finish()
         dtype = torch.float32 if parameter.requires_grad else frozen_dtype
         if parameter.is_floating_point() and parameter.dtype != dtype:
             parameter.data = parameter.data.to(dtype)

@@ -15,6 +15,7 @@ from tasks.mail.questions import generate_mailbox
 from tasks.tool_calls import generate_rows
 from utils.config import parse_args, read_preset, settings
 from utils.errors import RunError
+from utils.sources import Source
 
 DATA_FLAGS = {"dataset", "eval_dataset", "expert_dataset", "eval_sets", "mailbox"}
 PRESETS = [path for path in sorted(ROOT.glob("configs/*/*.yaml")) if re.search("^dataset:", path.read_text(), re.M)]
@@ -98,3 +99,16 @@ def test_without_a_preset_only_the_given_flags_are_written(hub, tiny, tmp_path):
     assert not (tmp_path / "copies").exists()
     fetch.main([*words, "--dataset", "openai/gsm8k", "--dataset-subset", "main"])
     assert set(read_preset("copies/preset.yaml")) == {"model", "max_model_len", "dataset", "dataset_subset"}
+
+
+def test_columns_of_mixed_types_keep_their_values(hub, tmp_path, monkeypatch):
+    rows = [
+        {"answer": "yes", "reward_model": {"ground_truth": 7}, "turns": [{"content": "a"}]},
+        {"answer": 3, "reward_model": {"ground_truth": "x", "style": "rule"}, "turns": [{"content": ["b", 1]}]},
+        {"answer": None, "reward_model": None, "turns": []},
+    ]
+    mixed = datasets.Json()
+    features = datasets.Features({"answer": mixed, "reward_model": mixed, "turns": datasets.List({"content": mixed})})
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.Dataset.from_list(rows, features))
+    copy = fetch.local_copy(tmp_path / "copy.parquet", Source("me/mixed"))
+    assert [row for _, row in Source(copy).rows()] == rows

@@ -1,21 +1,24 @@
 import json
 import math
 import shlex
+import threading
 import time
 from unittest import mock
 
-import fsspec
 import huggingface_hub
+import numpy as np
 import pytest
 import safetensors.torch
 import sft_gradients
 import support
 import torch
 import transformers
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.registry import _registry
 from support import read_jsonl, without_timings
 
 import sft_fsdp as sft
-from utils import checkpoint
+from utils import checkpoint, job
 from utils.config import parse_args
 from utils.errors import RunError
 from utils.run import learning_rate
@@ -164,20 +167,120 @@ def test_a_nan_gradient_never_reaches_the_weights(tune, tiny, tmp_path, monkeypa
         tune("--resume")
 
 
-def test_uploads_arrive_and_a_failed_one_loses_nothing(tune, tmp_path, monkeypatch, capsys):
-    for name in ("create_repo", "upload_folder"):
+def test_a_rank_builds_only_its_own_rows_and_the_loads_are_even(chat, tiny, monkeypatch):
+    examples, train_indices, _, _ = sft.load_data(sft.Args(model=tiny), chat)
+    lengths = np.array([len(tokens) for tokens in examples["tokens"]])
+    whole = sft.own_rows(examples, lengths, train_indices, range(64, 128), seed=3)
+    monkeypatch.setattr(sft, "label_mask", mock.Mock(wraps=sft.label_mask))
+    monkeypatch.setattr(job, "WORLD_SIZE", 8)
+    shares = []
+    for rank in range(8):
+        monkeypatch.setattr(job, "RANK", rank)
+        shares.append(sft.own_rows(examples, lengths, train_indices, range(64, 128), seed=3))
+    assert sft.label_mask.call_count == 64
+    assert sorted(row.tokens for share in shares for row in share) == sorted(row.tokens for row in whole)
+    loads = [sum(len(row.tokens) for row in share) for share in shares]
+    assert max(loads) < 1.05 * min(loads)
+    assert sft.own_rows(examples, lengths, train_indices, range(7), seed=3) == []  # the last rank of a short batch
+
+
+def test_the_next_steps_rows_are_built_while_this_one_trains(tune, monkeypatch):
+    real_rows, real_backward = sft.own_rows, sft.backward
+    built, trained = [], []
+
+    def backward(args, policy, rows):
+        trained.append(rows)
+        support.wait_until(lambda: len(built) == len(trained) + 1, "the next step's rows", seconds=30)
+        return real_backward(args, policy, rows)
+
+    monkeypatch.setattr(sft, "own_rows", lambda *given: built.append(real_rows(*given)) or built[-1])
+    monkeypatch.setattr(sft, "backward", backward)
+    tune("--eval-interval 0 --save-interval 0")
+    assert trained == built[:4] and len({tuple(row.tokens) for rows in trained for row in rows}) == 12
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    for name in ("create_repo", "repo_info", "upload_folder"):
         monkeypatch.setattr(huggingface_hub, name, mock.create_autospec(getattr(huggingface_hub, name)))
     huggingface_hub.create_repo.return_value.repo_id = "me/tuned"
-    tune("--upload-url memory://bucket/run --hub-repo tuned --total-steps 2")
-    huggingface_hub.upload_folder.assert_called_once_with(repo_id="me/tuned", folder_path=tmp_path / "run/final")
-    fsspec.filesystem("memory").get("/bucket/run", str(tmp_path / "fetched/checkpoints"), recursive=True)
+    huggingface_hub.repo_info.return_value.private = True
+    return huggingface_hub
+
+
+@pytest.fixture
+def buckets(monkeypatch):
+    """s3:// in memory, with one bucket."""
+
+    class Buckets(MemoryFileSystem):
+        protocol, cachable = "s3", False
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("s3://"))
+
+    Buckets.store, Buckets.pseudo_dirs = {}, ["", "/bucket"]
+    monkeypatch.setitem(_registry, "s3", Buckets)
+    return Buckets
+
+
+def test_uploads_arrive_and_a_failed_one_loses_nothing(tune, tmp_path, hub, buckets, capsys):
+    tune("--upload-url s3://bucket/run --hub-repo tuned --total-steps 2")
+    hub.upload_folder.assert_called_once_with(
+        repo_id="me/tuned", folder_path=tmp_path / "run/final", delete_patterns=mock.ANY
+    )
+    buckets().get("/bucket/run", str(tmp_path / "fetched/checkpoints"), recursive=True)
     assert [step["step"] for step in tune("--resume", "fetched")] == [3, 4]
 
-    huggingface_hub.upload_folder.side_effect = ConnectionError("no route")
+    hub.create_repo.side_effect = ConnectionError("no route")
     tune(f"--upload-url file://{tmp_path}/run/config.yaml/below-a-file --hub-repo tuned", "failed")
     output = capsys.readouterr().out
-    assert "was not uploaded" in output and "was not pushed" in output
+    assert "was not uploaded" in output and "out of reach" in output and "was not pushed" in output
     assert (tmp_path / "failed/final/model.safetensors").exists() and (tmp_path / "failed/checkpoints/step_4").exists()
+
+
+def test_no_step_waits_for_an_upload_and_pruning_breaks_none(tune, tmp_path, buckets, monkeypatch, capsys):
+    real_put, real_backward, steps = buckets.put_file, sft.backward, []
+    has_begun = threading.Event()
+
+    def put_file(*given):
+        has_begun.set()
+        support.wait_until((tmp_path / "run/final").exists, "the end of training", seconds=60)
+        real_put(*given)
+
+    def backward(*given):
+        assert not steps or has_begun.wait(60)
+        steps.append(real_backward(*given))
+        return steps[-1]
+
+    monkeypatch.setattr(buckets, "put_file", put_file)
+    monkeypatch.setattr(sft, "backward", backward)
+    tune("--upload-url s3://bucket/run --save-interval 1 --keep-checkpoints 1 --eval-interval 0")
+    assert sorted(buckets().glob("/bucket/run/*/state.json")) == [f"/bucket/run/step_{n}/state.json" for n in (1, 4)]
+    assert capsys.readouterr().out.count("pruned before its turn") == 2
+    assert not (tmp_path / "run/uploading").exists()
+
+
+@pytest.mark.parametrize(("url", "problem"), [("s3://bukcet/run", "no bucket bukcet"), ("bucket/run", "a scheme")])
+def test_a_mistyped_upload_url_is_refused(tune, tmp_path, buckets, url, problem):
+    with pytest.raises(RunError, match=problem):
+        tune(f"--upload-url {url}")
+    assert not (tmp_path / "run").exists() and buckets.pseudo_dirs == ["", "/bucket"]
+
+
+def test_a_public_repository_needs_a_flag_and_loses_only_stale_model_files(tune, tmp_path, hub):
+    hub.repo_info.return_value.private = False
+    with pytest.raises(RunError, match="is public: add --hub-public"):
+        tune("--hub-repo tuned")
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(RunError, match="would replace its own base"):
+        sft.check_hub_repo(sft.Args(model="me/tuned", hub_repo="tuned", hub_public=True, lora_rank=4))
+
+    tune("--hub-repo tuned --hub-public --total-steps 1")
+    stale = ["adapter_config.json", "adapter_model.safetensors", "model-00001-of-00002.safetensors", "config.json"]
+    others = ["README.md", "LICENSE", "old/model.safetensors"]
+    patterns = hub.upload_folder.call_args.kwargs["delete_patterns"]
+    assert list(huggingface_hub.utils.filter_repo_objects(stale + others, allow_patterns=patterns)) == stale
 
 
 def test_mfu_follows_the_usual_formula_on_known_gpus(tiny):

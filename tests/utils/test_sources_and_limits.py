@@ -1,8 +1,14 @@
 """Files and folders that could be read in two ways, and input past a limit."""
 
 import gzip
+import json
+import os
 
+import datasets
+import huggingface_hub
+import numpy as np
 import pytest
+from datasets.packaged_modules.json.json import Json
 from fault_inputs import FAULTS, ROWS, write_rows
 
 import bots_selector as bots
@@ -10,6 +16,8 @@ import grpo_multistep as grpo
 import sft_fsdp as sft
 from utils.config import as_yaml, parse_args, settings
 from utils.errors import RunError
+from utils.seeds import derive_seed
+from utils.sources import Source
 
 pytest_plugins = ["fault_inputs"]
 
@@ -74,3 +82,59 @@ def test_any_flag_reads_back_from_the_stored_config(tmp_path):
     (tmp_path / "config.yaml").write_text(as_yaml(settings(args)))
     again = parse_args(bots.Args, ["--config", str(tmp_path / "config.yaml")])
     assert (again.eval_sets, again.run_name, again.dataset_revision) == (args.eval_sets, args.run_name, "1.10")
+
+
+@pytest.fixture
+def cache_commit(tmp_path, monkeypatch):
+    """Leave a commit of me/sums in the caches, as a download does. The Hub is out of reach."""
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def cache(number, answer):
+        rows = [{"question": f"Say {answer}, {n} times", "answer": answer} for n in range(12)]
+        source = tmp_path / f"{number}.jsonl"
+        source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        commit = str(number) * 40
+        files = {"train": [str(source)]}
+        builder = Json(dataset_name="sums", data_files=files)
+        builder.download_and_prepare()
+        folder = tmp_path / "datasets/me___sums/default/0.0.0" / commit
+        os.renames(builder.cache_dir, folder)
+        os.utime(folder, (number, number))
+        refs = tmp_path / "hub/datasets--me--sums/refs"
+        refs.mkdir(parents=True, exist_ok=True)
+        (refs / f"v{number}").write_text(commit)
+
+    return cache
+
+
+def test_with_the_hub_out_of_reach_a_revision_is_that_one_or_an_error(cache_commit):
+    cache_commit(1, "old")
+    cache_commit(2, "new")
+    for revision in ("v2", "2" * 40):
+        assert {row["answer"] for _, row in Source("me/sums", revision=revision).rows()} == {"new"}
+    for revision in ("v1", "1" * 40, "v3"):
+        with pytest.raises(RunError, match=f"is not of revision {revision}"):
+            list(Source("me/sums", revision=revision).rows())
+
+
+def test_the_content_of_a_hub_set_decides_a_resume_and_old_checkpoints_still_do(cache_commit, tiny, tmp_path):
+    def tune(steps):
+        flags = f"--model {tiny} --dataset me/sums --eval-share 0 --output-dir {tmp_path}/run --resume"
+        sft.main(parse_args(sft.Args, f"{flags} --total-steps {steps}".split()))
+
+    cache_commit(1, "old")
+    tune(1)
+    path = tmp_path / "run/checkpoints/step_1/state.json"
+    stored = json.loads(path.read_text())
+    as_released = derive_seed(Source("me/sums").load_dataset()._fingerprint, np.arange(12).tobytes())
+    stored["settings"]["fingerprint"] = as_released
+    path.write_text(json.dumps(stored | {"format_version": 2}))
+    tune(2)
+    cache_commit(2, "old")  # as after a commit to the README
+    tune(3)
+    cache_commit(3, "new")
+    with pytest.raises(RunError, match="the training data differs"):
+        tune(4)

@@ -1,13 +1,16 @@
-"""mlflow and swanlab themselves, on local stores."""
+"""wandb, mlflow and swanlab themselves, on local stores."""
 
 import json
 import socket
 import threading
+from unittest import mock
 
 import pytest
 from support import read_jsonl
 
 from utils import trackers
+from utils.flags import RunFlags
+from utils.logger import Logger
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +55,7 @@ def test_a_crash_is_marked_and_the_resume_continues_the_same_run(launch, tmp_pat
     history = store.get_metric_history(run.info.run_id, "reward/mean")
     assert {point.step: point.value for point in history} == {step["step"]: step["reward/mean"] for step in steps}
     assert run.info.status == "FINISHED" and run.data.params["group_size"] == "4"
+    assert json.loads(run.data.tags["flags_from_step_3"]) == {"clip_high": 0.3}
 
     run_id = json.loads((tmp_path / "run/run.json").read_text())["id"]
     crashed, finished = sorted((tmp_path / "run/swanlab").glob(f"run-*{run_id}/*.swanlab"))
@@ -79,3 +83,36 @@ def test_a_server_that_never_answers_holds_no_step_up(train, monkeypatch, capsys
         silent.close()
         for thread in [thread for thread in threading.enumerate() if "_work)" in thread.name]:
             thread.join(60)  # while the address is still this test's
+
+
+def test_a_new_mlflow_store_is_set_up_before_the_first_step(tmp_path):
+    import mlflow
+
+    tracker = trackers.Tracker("mlflow", tmp_path, RunFlags(), "abc")
+    run_id = (tmp_path / "mlflow_abc.txt").read_text()
+    assert mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").get_run(run_id).data.params["seed"] == "0"
+    tracker.close()
+
+
+def test_swanlab_gets_no_console_and_the_steps_that_it_drops_are_counted(tmp_path, capsys):
+    for steps in (range(5), range(3, 7)):
+        tracker = trackers.Tracker("swanlab", tmp_path, RunFlags(), "0123456789ab", steps[0])
+        for step in steps:
+            tracker.log(step, {"loss": 1.0})
+        print("a private line")
+        tracker.close()
+    assert capsys.readouterr().out.count("swanlab keeps its earlier values of 2 steps") == 1
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "swanlab").rglob("*") if path.is_file())
+    assert b"loss" in stored and b"a private line" not in stored and b"pytest==" not in stored
+
+
+def test_wandb_takes_a_column_of_mixed_types_and_no_console(tmp_path, monkeypatch, capsys):
+    import wandb
+
+    monkeypatch.setattr(wandb, "init", mock.create_autospec(wandb.init))
+    logger = Logger(tmp_path, RunFlags(logger=("wandb",)), 0, 1, __file__)
+    logger.log(1, {"loss": 1.0}, [{"answer": 7}, {"answer": "seven"}])
+    logger.close()
+    assert wandb.init.return_value.log.call_args.args[0]["samples"].data == [[7], ["seven"]]
+    given = wandb.init.call_args.kwargs["settings"]
+    assert given.console == "off" and given.x_disable_meta

@@ -78,7 +78,6 @@ class Logger:
         write_atomically(folder / "config.yaml", as_yaml(settings(args)))
         for name in ("metrics.jsonl", "samples.jsonl", "extremes.jsonl"):
             _truncate(folder / name, first_step)
-        sys.argv[:] = hidden_command(sys.argv)  # trackers record it
         if "wandb" in args.logger:
             import wandb
 

@@ -263,12 +263,14 @@ def load_policy(args: Args, trainable: bool = True) -> TokenLogprobs:
     model = models.load_pretrained(args)
     model.requires_grad_(trainable)
     blocks = models.transformer_blocks(model)
-    if args.gradient_checkpointing:
-        for block in blocks:
-            models.recompute_activations(block)
     if args.lora_rank and trainable:
         model = models.add_lora(args, model, args.seed)
     policy = TokenLogprobs(model, args.logit_chunk_tokens).eval()  # with dropout, trainer and sampler would disagree
+    if args.compile:
+        policy.compile_with_head(blocks)
+    if args.gradient_checkpointing:  # around the compiled block: the other way round, nothing would be compiled
+        for block in blocks:
+            models.recompute_activations(block)
     compute_dtype = getattr(torch, args.dtype)
     for module in [*blocks, policy]:  # the model reaches the GPU one block at a time
         fully_shard(
@@ -499,16 +501,14 @@ def backward(
     sums: dict[str, float] = defaultdict(float)
     trained_tokens = sum(len(row.trained) for row in rows)  # those that have a loss
     # All ranks hold all rows; each packs its own share. A micro-batch is a tree in which each prefix stands once.
-    for tree, values in packing.pack_lazily(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes):
+    micro_batches = packing.pack_lazily(rows, args.microbatch_tokens, policy.tree_limit, args.share_prefixes)
+    for tree, values in models.with_reference_logprobs(micro_batches, reference, args.temperature):
         old_logprobs, weights = values["sampler_logprob"], values["weight"]  # [tokens], as are all tensors below
-        if reference is not None:
-            with torch.no_grad():
-                reference_logprobs, _ = reference(tree, args.temperature)
         logprobs, entropy = policy(tree, args.temperature, entropy=args.entropy_coef > 0)
         policy_loss, clipped, capped = ppo_loss(args, logprobs, old_logprobs, values["advantage"])
         kl = torch.zeros_like(logprobs)
         if reference is not None:
-            kl = kl_penalty(logprobs, reference_logprobs, args.kl_estimator)
+            kl = kl_penalty(logprobs, values["reference_logprob"], args.kl_estimator)
         loss = (weights * (policy_loss + args.kl_coef * kl - args.entropy_coef * entropy)).sum()
         (loss * job.WORLD_SIZE).backward()  # FSDP averages over ranks, and the weights already span them
 

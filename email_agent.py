@@ -236,12 +236,14 @@ def load_policy(args: Args, trainable: bool = True) -> TokenLogprobs:
     model = models.load_pretrained(args)
     model.requires_grad_(trainable)
     blocks = models.transformer_blocks(model)
-    if args.gradient_checkpointing:
-        for block in blocks:
-            models.recompute_activations(block)
     if args.lora_rank and trainable:
         model = models.add_lora(args, model, args.seed)
     policy = TokenLogprobs(model, args.logit_chunk_tokens).eval()  # with dropout, trainer and sampler would disagree
+    if args.compile:
+        policy.compile_with_head(blocks)
+    if args.gradient_checkpointing:  # around the compiled block: the other way round, nothing would be compiled
+        for block in blocks:
+            models.recompute_activations(block)
     compute_dtype = getattr(torch, args.dtype)
     for module in [*blocks, policy]:  # the model reaches the GPU one block at a time
         fully_shard(

@@ -170,12 +170,14 @@ def load_policy(args: Args, trainable: bool = True) -> TokenLogprobs:
     model = models.load_pretrained(args)
     model.requires_grad_(trainable)
     blocks = models.transformer_blocks(model)
-    if args.gradient_checkpointing:
-        for block in blocks:
-            models.recompute_activations(block)
     if args.lora_rank and trainable:
         model = models.add_lora(args, model, args.seed)
     policy = TokenLogprobs(model, args.logit_chunk_tokens).eval()  # with dropout, trainer and sampler would disagree
+    if args.compile:
+        policy.compile_with_head(blocks)
+    if args.gradient_checkpointing:  # around the compiled block: the other way round, nothing would be compiled
+        for block in blocks:
+            models.recompute_activations(block)
     compute_dtype = getattr(torch, args.dtype)
     for module in [*blocks, policy]:  # the model reaches the GPU one block at a time
         fully_shard(
@@ -447,21 +449,19 @@ def backward(
     ranks = args.sequence_parallel_size  # that split one micro-batch
     # All ranks hold all rows; each packs its own share. A micro-batch is a tree in which each prefix stands once.
     budget = args.microbatch_tokens * ranks
-    for micro_batch in packing.pack_lazily(rows, budget, policy.tree_limit, args.share_prefixes, ranks):
-        tree, values = ulysses.own_slice(micro_batch, ranks)
+    whole = packing.pack_lazily(rows, budget, policy.tree_limit, args.share_prefixes, ranks)
+    micro_batches = (ulysses.own_slice(micro_batch, ranks) for micro_batch in whole)
+    for tree, values in models.with_reference_logprobs(micro_batches, reference, args.temperature):
         old_logprobs, weights = values["sampler_logprob"], values["weight"]  # [tokens], as are all tensors below
         expert = values["expert"] == 1
         sampled = ~expert
-        if reference is not None:
-            with torch.no_grad():
-                reference_logprobs, _ = reference(tree, args.temperature)
         # The expert's tokens were not sampled, so the sampling temperature does not apply to them.
         logprobs, entropy = policy(tree, args.temperature, entropy=args.entropy_coef > 0, untempered=expert)
         policy_loss, clipped, capped = ppo_loss(args, logprobs, old_logprobs, values["advantage"])
         imitation, phi = expert_loss(args, logprobs)
         kl = torch.zeros_like(logprobs)
         if reference is not None:
-            kl = kl_penalty(logprobs, reference_logprobs, args.kl_estimator)
+            kl = kl_penalty(logprobs, values["reference_logprob"], args.kl_estimator)
         mixed = values["share"] * torch.where(expert, imitation, policy_loss)  # (1 - mu) GRPO + mu SFT
         loss = (weights * (mixed + sampled * (args.kl_coef * kl - args.entropy_coef * entropy))).sum()
         (loss * job.WORLD_SIZE).backward()  # FSDP averages over ranks, and the weights already span them

@@ -76,7 +76,6 @@ class Args(flags.DataFlags, flags.TrainFlags):
     replicate_size: PositiveInt = 1  # copies of the sharded model; above 1 is HSDP
     shard_size: PositiveInt | None = None  # ranks that one copy is sharded over (default: all that are left)
     reshard: Literal["default", "always", "never"] = "default"  # free gathered blocks (default: all but the last)
-    compile: bool = False  # run each block through torch.compile
     fp8: Literal["off", "rowwise", "tensorwise"] = "off"  # torchao's fp8 linear layers, emulated on a CPU
     deterministic: bool = False  # use only kernels that repeat bit for bit; slower on GPUs
 
@@ -105,7 +104,10 @@ def resolve_args(args: Args) -> None:
     config = None if args.model_config else hardware.model_config(args.model, args.model_revision)
     hardware.resolve_model(args, config, card)
     if card and config and not args.inspect:
-        hardware.check_trainer_fits(hardware.footprint(args, config, shard_size), card)
+        model = hardware.weightless_model(config)
+        if not args.lora_rank:
+            choose_trained_weights(args, model)  # what --freeze names needs no gradient and no optimizer state
+        hardware.check_trainer_fits(hardware.footprint(args, model, shard_size), card)
     require(not (args.model_config and args.lora_rank), "--lora-rank needs pretrained weights, not --model-config")
     if args.fp8 != "off":
         require(importlib.util.find_spec("torchao"), "--fp8 needs torchao: pip install torchao")
@@ -289,8 +291,7 @@ def load_policy(args: Args, chat: Chat) -> TokenLogprobs:
     if args.fp8 != "off":
         use_fp8(blocks, args.fp8)  # the head stays in the compute dtype
     if args.compile:
-        for block in blocks:
-            block.forward = torch.compile(block.forward, dynamic=True)  # type: ignore[method-assign]
+        policy.compile_with_head(blocks)
     if args.reshard == "never":
         kept_gathered = blocks
     elif args.reshard == "default":

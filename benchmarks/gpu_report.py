@@ -8,38 +8,46 @@ the installed packages or GPUs do not allow.
 import importlib.util
 import json
 import os
-import random
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+# Before anything imports them, so that one message names all that are missing. docs/models.md has the same list.
+PACKAGES = "torch transformers accelerate pytest hypothesis tyro omegaconf pydantic chardet pyarrow"
+if missing := [name for name in PACKAGES.split() if not importlib.util.find_spec(name)]:
+    sys.exit(f"error: the report needs more packages:\n{sys.executable} -m pip install {' '.join(missing)}")
+
+# ruff: noqa: E402
 import torch
 import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "lib"))  # for its tiny models
 
-import grpo_multistep as grpo
-from benchmarks.lib.record import ROOT, peak_memory_gb, provenance, write_jsonl
+from benchmarks.lib.record import ROOT, provenance, write_jsonl
 from runtime.model import hardware
-from sft_fsdp import throughput
 from utils import job
-from utils.episodes import make_row
 from utils.errors import require
 from utils.lifetime import run_program
-from utils.run import Stopwatch
 
 CHECKS = "tests/runtime/model/test_gpu.py"
 QWEN = {"vocab_size": 151936, "num_key_value_heads": 2, "max_position_embeddings": 8192, "initializer_range": 0.02}
 SHAPES = {  # of Qwen2.5: hidden size, MLP size, layers and heads; and the tokens of a pass
     "1.5B": (1536, 8960, 28, 12, 8192),
     "0.5B": (896, 4864, 24, 14, 2048),
+}
+UPDATES = {  # the cases of update_speed.py, and their words in the report
+    "plain": "",
+    "compile": ", `--compile`",
+    "lora": ", LoRA with KL",
+    "lora-swapping": ", LoRA with KL, if each micro-batch swapped the adapters",
 }
 
 
@@ -48,7 +56,6 @@ class Args:
     output: Path = Path("runs/gpu_report.md")  # the report is printed too
     rehearse: bool = False  # run on a CPU
     select: str = ""  # only the checks that this expression of pytest's -k selects
-    only_update: str | None = None  # measure the update of this model, in this process
 
 
 def run_checks(args: Args, folder: Path) -> list[tuple[str, str]]:
@@ -85,47 +92,49 @@ def build_model(shape: str, folder: Path) -> str:
     return model
 
 
-def measure_update(model: str, shape: str) -> dict[str, Any]:
-    """Four passes a step, of unshared sequences with a loss on their second half. The first steps compile."""
-    pass_tokens = SHAPES[shape][-1] if shape in SHAPES else 256
-    args = grpo.Args(model=model, rollout="transformers", microbatch_tokens=pass_tokens, logit_chunk_tokens=2048)
-    args.temperature = 1.25  # at 1, a pass over the logits would be spared
-    args.learning_rate, args.adam_betas, args.max_model_len = 2.5e-5, (0.5, 0.999), 1024
-    grpo.resolve_args(args)
-    job.join_ranks(timeout=600)
-    policy = grpo.load_policy(args)
-    optimizer = grpo.make_optimizer(args, policy)
-    rng, length = random.Random(0), pass_tokens // 4
-    trained = list(range(length // 2, length))
-    values = {"sampler_logprob": -12.0, "advantage": 1.0, "weight": 1e-5}
-    rows = [make_row(rng.choices(range(3, 384), k=length), trained, **values) for _ in range(16)]
-    seconds = []
-    for _ in range(5):
-        clock = Stopwatch()
-        metrics = grpo.train(args, policy, None, optimizer, rows)
-        seconds.append(clock.elapsed())
-    metrics["time/step"] = statistics.median(seconds[2:])
-    metrics["tokens/trained"] = len(rows) * len(trained)
-    metrics["tokens/attended"] = len(rows) * length**2 / 2
-    gpu = torch.cuda.get_device_name() if job.ON_GPU else ""
-    return throughput(policy.model, metrics, gpu) | {"peak GB": peak_memory_gb(), "attention": policy.attention}
-
-
-def last_json(*command: str) -> dict[str, Any] | str:
+def last_json(*command: str, env: dict[str, str] | None = None) -> dict[str, Any] | str:
     """What a benchmark prints last, or why it failed."""
-    child = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True)
+    child = subprocess.run([sys.executable, *command], cwd=ROOT, env=env, capture_output=True, text=True)
     if child.returncode:
         return "FAILED: " + " ".join((child.stdout + child.stderr).split())[-400:]
     return json.loads(child.stdout.splitlines()[-1])
 
 
-def update_lines(model: str, shape: str) -> list[tuple[str, str]]:
-    result = last_json(__file__, "--only-update", model)
+def update_lines(args: Args, model: str, shape: str) -> Iterator[tuple[str, str]]:
+    """Four passes a step. Each case has a process, and so a peak, of its own."""
+    pass_tokens = SHAPES[shape][-1] if shape in SHAPES else 256
+    flags = ["--model", model, "--pass-tokens", str(pass_tokens), "--passes", "4"]
+    flags += ["--steps", "2", "--backend", "eager"] if args.rehearse else ["--steps", "6"]
+    for case, words in UPDATES.items():
+        name = f"update, {shape}{words}"
+        if case.startswith("lora") and not importlib.util.find_spec("peft"):
+            yield name, "not run: needs peft"
+            continue
+        result = last_json("benchmarks/update_speed.py", *flags, "--only", case)
+        if isinstance(result, str):
+            yield name, result
+            continue
+        figures = result["figures"]
+        speed = f"{result['tokens/per_second']:,.0f} tokens a second, with a peak of {figures['peak GB']:.1f} GB"
+        yield name, f"{speed}; {figures['graphs']} graphs, and {figures['start and first step, s']:.0f} s to start"
+        if case == "plain":
+            yield "its attention", result["attention"]
+        if "mfu" in result and not case.startswith("lora"):  # on a card whose peak is known
+            yield "its MFU", f"{result['mfu']:.0%} (the aim on an H100 is 35%)"
+
+
+def checksum_lines(args: Args) -> list[tuple[str, str]]:
+    """With one GPU, two ranks on the CPU do the same work."""
+    on_gpus = torch.cuda.device_count() > 1
+    config = f"configs/accelerate/{'gpus' if on_gpus else 'cpu_2_ranks'}.yaml"
+    ranks = max(torch.cuda.device_count(), 2)
+    launcher = ["-m", "accelerate.commands.launch", "--quiet", "--config_file", config, "--num_processes", str(ranks)]
+    benchmark = ["benchmarks/checkpoint_speed.py", "--megabytes", "1" if args.rehearse else "1024"]
+    result = last_json(*launcher, *benchmark, env=None if on_gpus else os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     if isinstance(result, str):
-        return [(f"update, {shape}", result)]
-    mfu = f"{result['mfu']:.0%} (the aim on an H100 is 35%)" if "mfu" in result else "this card's peak is not known"
-    speed = f"{result['tokens/per_second']:,.0f} tokens a second, with a peak of {result['peak GB']:.1f} GB"
-    return [(f"update, {shape}", speed), ("its attention", result["attention"]), ("its MFU", mfu)]
+        return [("checksums", result)]
+    size = f"{result['bytes'] / 1e9:.1f} GB on {ranks} ranks"
+    return [(f"checksums, {way}", f"{seconds:.2f} s for {size}") for way, seconds in result["seconds"].items()]
 
 
 def speed_lines(args: Args, model: str, folder: Path) -> list[tuple[str, str]]:
@@ -152,9 +161,6 @@ def speed_lines(args: Args, model: str, folder: Path) -> list[tuple[str, str]]:
 
 def main(args: Args) -> None:
     shape = shape_for(hardware.find_card())
-    if args.only_update:
-        print(json.dumps(measure_update(args.only_update, shape)))
-        return
     require(job.ON_GPU or args.rehearse, "torch finds no GPU; --rehearse runs the same code on the CPU")
     os.environ["HF_HUB_OFFLINE"] = "1"
     about = provenance()
@@ -176,7 +182,10 @@ def main(args: Args) -> None:
         lines += run_checks(args, folder)
         write()
         model = build_model(shape, folder / "model")
-        lines += update_lines(model, shape)
+        for line in update_lines(args, model, shape):
+            lines.append(line)
+            write()
+        lines += checksum_lines(args)
         write()
         lines += speed_lines(args, model, folder)
     report = write()

@@ -42,7 +42,8 @@ def measure(two_copies: bool) -> dict[str, float]:
     frozen = {
         parameter for model in (policy, reference) for parameter in model.parameters() if not parameter.requires_grad
     }
-    estimate = hardware.footprint(args, policy.model.config, shards=1, reference=True).training
+    model = hardware.weightless_model(policy.model.config)
+    estimate = hardware.footprint(args, model, shards=1, reference=True).training
     return {
         "frozen weights, GB": sum(parameter.numel() * parameter.element_size() for parameter in frozen) / 1e9,
         "peak over the start, GB": peak_memory_gb() - at_start,

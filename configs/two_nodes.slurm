@@ -12,7 +12,12 @@ MAIN_NODE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MAIN_NODE
 
 # Single quotes, so that each node fills in its own SLURM_NODEID. With --resume a requeued job continues.
-srun --kill-on-bad-exit bash -c '.venv/bin/accelerate launch --config_file configs/accelerate/two_nodes.yaml \
+# A node whose name resolves to loopback takes the interface of its default route, unless you set another.
+srun --kill-on-bad-exit bash -c '
+if [[ -z $GLOO_SOCKET_IFNAME && $(hostname -i) =~ ^(127\.|::1|$) ]]; then
+    export GLOO_SOCKET_IFNAME=$(ip route show default | grep -oP -m 1 "dev \K\S+")
+fi
+exec .venv/bin/accelerate launch --config_file configs/accelerate/two_nodes.yaml \
     --num_machines "$SLURM_NNODES" --num_processes $((8 * SLURM_NNODES)) \
     --machine_rank "$SLURM_NODEID" --main_process_ip "$MAIN_NODE" \
     grpo_multistep.py --config configs/grpo_multistep/gsm8k.yaml --output-dir "runs/gsm8k-$SLURM_JOB_ID" --resume'

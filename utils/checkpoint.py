@@ -55,7 +55,9 @@ def _file_numbers(tensors: dict[str, torch.Tensor]) -> dict[str, int]:
     return numbers
 
 
-def _checksums(folder: Path, names: Collection[str]) -> dict[str, str | None]:
+def _checksums(folder: Path, own_files: list[str], group: Any = None) -> dict[str, str | None]:
+    """Those of all ranks' files, by name. Every rank must call this, and reads only its own."""
+
     def checksum(name: str) -> str | None:
         try:
             with (folder / name).open("rb") as file:
@@ -64,7 +66,8 @@ def _checksums(folder: Path, names: Collection[str]) -> dict[str, str | None]:
             return None
 
     with ThreadPoolExecutor() as threads:
-        return dict(zip(names, threads.map(checksum, names), strict=True))
+        own = dict(zip(own_files, threads.map(checksum, own_files), strict=True))
+    return {name: digest for share in job.all_gather(own, group) for name, digest in share.items()}
 
 
 def weights_digest(model: str) -> str | None:
@@ -92,8 +95,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         strays = {file.name for file in path.glob("*.safetensors")} - stored["files"].keys()
         if strays:  # torch would load them too
             raise ValueError(f"{min(strays)} is not one of its files")
-        (found,) = job.gather([_checksums(path, stored["files"])] if job.RANK == 0 else [])
-        if found != stored["checksums"]:
+        own_files = sorted(stored["files"])[job.RANK :: job.WORLD_SIZE]  # any number of ranks may have written them
+        if _checksums(path, own_files) != stored["checksums"]:
             raise ValueError("a file does not match its checksum")
     return stored
 
@@ -179,8 +182,10 @@ class Checkpoints:
                 dcp.save(tensors, storage_writer=writer, process_group=self.group)
             except dcp.CheckpointException as error:
                 raise RunError(f"cannot save to {partial}: {_first_cause(error)}") from None
+            own_files = [path.name for path in partial.glob(f"shard-{job.RANK + 1:05}-*")]  # as torch names them
+            checksums = _checksums(partial, own_files, self.group)
             if job.RANK == 0:
-                self._publish(partial, step, state, best)
+                self._publish(partial, step, {"checksums": checksums, "state": state}, best)
 
         if self.background:
             self.pending = ThreadPoolExecutor(1).submit(write)
@@ -191,9 +196,10 @@ class Checkpoints:
         if self.pending:
             self.pending.result()
 
-    def _publish(self, partial: Path, step: int, state: dict[str, Any], best: int | None) -> None:
+    def _publish(self, partial: Path, step: int, contents: dict[str, Any], best: int | None) -> None:
         files = {path.name: path.stat().st_size for path in partial.iterdir()}
-        stored = self.header | {"files": files, "checksums": _checksums(partial, files), "state": state}
+        require(files.keys() == contents["checksums"].keys(), f"the files in {partial} are not those that were hashed")
+        stored = self.header | {"files": files} | contents
         with (partial / "state.json").open("w") as file:
             json.dump(stored, file)
             file.flush()

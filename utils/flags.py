@@ -96,6 +96,7 @@ class ModelFlags:
     export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of final/; 16 bits round small updates away
     attention: Literal["auto", "sdpa", "flex_attention", "eager"] = "auto"  # kernel (auto: the fastest that fits)
     gradient_checkpointing: bool = False  # recompute activations in the backward pass, to save memory
+    compile: bool = False  # run the blocks and the head through torch.compile, which slows the first steps
     cpu_offload: bool = False  # keep weights, gradients and optimizer state in host memory
     microbatch_tokens: PositiveInt = 2048  # token budget of one forward pass; a longer sequence gets its own
     logit_chunk_tokens: PositiveInt = 512  # tokens whose logits are held at once

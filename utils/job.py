@@ -1,14 +1,16 @@
 """This process: its place among the ranks, what they exchange, its share of the CPU, and its console."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import platform
 import re
+import socket
 import sys
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -40,11 +42,27 @@ def join_ranks(timeout: float, core_share: float = 1.0) -> None:
         require(torch.cuda.device_count() >= LOCAL_WORLD_SIZE, f"{LOCAL_WORLD_SIZE} ranks need a GPU each")
         torch.cuda.set_device(DEVICE)
     if not dist.is_initialized():
+        _require_reachable()
         backend = "cpu:gloo,cuda:nccl" if DEVICE.type == "cuda" else "gloo"
         store = dist.HashStore() if WORLD_SIZE == 1 else None
         dist.init_process_group(backend, None, timedelta(seconds=timeout), WORLD_SIZE, RANK, store)
     for name in ("RANK", "LOCAL_RANK"):  # vLLM reads these
         os.environ.setdefault(name, "0")
+
+
+def _require_reachable() -> None:
+    """Gloo gives the other ranks the address of this host's name, or loopback if it has none."""
+    one_machine = WORLD_SIZE == LOCAL_WORLD_SIZE or os.environ.get("MASTER_ADDR", "").startswith(("127.", "localhost"))
+    if one_machine or os.environ.get("GLOO_SOCKET_IFNAME"):
+        return
+    host, addresses = socket.gethostname(), []
+    with contextlib.suppress(socket.gaierror):
+        addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, None)]
+    require(
+        addresses and not addresses[0].startswith(("127.", "::1")),
+        f"the name {host} gives no address that other nodes can reach: set GLOO_SOCKET_IFNAME to the interface that "
+        f"joins them, one of {', '.join(psutil.net_if_addrs())}",
+    )
 
 
 def _drop_launchers_fsdp_settings() -> bool:
@@ -72,7 +90,7 @@ def gather(items: list[T]) -> list[T]:
     if WORLD_SIZE == 1:
         return list(items)
     gathered: list[T] = []
-    for source, count in enumerate(_all_gather(len(items))):
+    for source, count in enumerate(all_gather(len(items))):
         if count:
             share = [items if source == RANK else []]
             dist.broadcast_object_list(share, src=source)
@@ -80,15 +98,15 @@ def gather(items: list[T]) -> list[T]:
     return gathered
 
 
-def _all_gather(small: T) -> list[T]:
+def all_gather(small: T, group: Any = None) -> list[T]:
     shares = [small] * WORLD_SIZE
     if WORLD_SIZE > 1:
-        dist.all_gather_object(shares, small)
+        dist.all_gather_object(shares, small, group)
     return shares
 
 
 def sum_over_ranks(values: dict[str, float]) -> dict[str, float]:
-    shares = _all_gather(values)
+    shares = all_gather(values)
     return {name: sum(share[name] for share in shares) for name in values}
 
 

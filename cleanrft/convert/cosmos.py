@@ -1,5 +1,7 @@
 """A Cosmos-RL config for supervised fine-tuning, as a preset of sft_fsdp.py."""
 
+import math
+
 from cleanrft.convert.translation import Carry, Demand, Derive, Drop, Rule, Translation
 from utils.errors import require
 
@@ -8,7 +10,9 @@ DATA, SAVING = "train.train_policy", "train.ckpt"
 LAYOUT, LORA = "policy.parallelism", "policy.lora"
 VALIDATES = "validation.enable train.enable_validation"
 VALIDATION_STEP = "validation.freq train.validation_step"
-SHARDING_ONLY = f"{LAYOUT}.tp_size {LAYOUT}.cp_size {LAYOUT}.ep_size {LAYOUT}.pp_* train.async_tp_enabled"
+MODEL_SPLITS = f"{LAYOUT}.tp_size {LAYOUT}.cp_size {LAYOUT}.pp_size"
+SHARDING_ONLY = f"{LAYOUT}.ep_size {LAYOUT}.pp_* train.async_tp_enabled"
+GPUS_OF_A_NODE = 8
 
 RULES: list[Rule] = [
     Demand(f"{DATA}.type {DATA}.trainer_type", ("sft",), "the recipe is supervised"),
@@ -34,9 +38,11 @@ RULES: list[Rule] = [
     Carry(f"{LORA}.lora_dropout", "lora_dropout"),
     Demand(f"{LORA}.init_lora_weights", (True,), "new adapters change nothing"),
     Derive("policy.trainable_map.*", "`--freeze`, for those that are false"),
+    Demand("policy.*_pattern", (), "--freeze takes no regular expressions: name the modules in trainable_map"),
     Drop("policy.enable_liger_kernel", "--logit-chunk-tokens bounds the memory of the logits"),
     Derive("train.train_batch_per_replica", "`--batch-size`, times the data-parallel ranks"),
     Derive(f"{LAYOUT}.dp_* {LAYOUT}.n_init_replicas", "`--shard-size`, `--replicate-size`"),
+    Derive(MODEL_SPLITS, "more ranks in `--shard-size`, with the same batch"),
     Drop(SHARDING_ONLY, "the recipe only shards and replicates"),
     Carry("train.epoch", "epochs", 1),
     Carry("train.max_num_steps", "total_steps"),
@@ -134,10 +140,13 @@ def _batch_and_schedule(source: Translation) -> None:
     shards = source.get(f"{LAYOUT}.dp_shard_size", 1, int)
     require(shards > 0, f"{LAYOUT}.dp_shard_size is {shards}: set it, since the global batch depends on it")
     replicas = source.count(f"{LAYOUT}.dp_replicate_size", 1) * source.count(f"{LAYOUT}.n_init_replicas", 1)
+    source.put("batch_size", source.count("train.train_batch_per_replica", 8) * shards * replicas)
+    for key in MODEL_SPLITS.split():  # the GPUs that split a copy of the model in other ways now shard it
+        shards *= source.count(key, 1)
     source.ranks = shards * replicas
-    if source.ranks > 8:
-        source.notes.append("--num_processes counts the ranks of all nodes; docs/scaling.md has their launch")
-    source.put("batch_size", source.count("train.train_batch_per_replica", 8) * source.ranks)
+    source.nodes = math.ceil(source.ranks / GPUS_OF_A_NODE)
+    while source.ranks % source.nodes:  # all nodes run equally many ranks
+        source.nodes += 1
     source.put("replicate_size", replicas)
     source.put("shard_size", shards if replicas > 1 else None)
 

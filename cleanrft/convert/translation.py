@@ -72,7 +72,8 @@ class Translation:
         self.notes: list[str] = []
         self.recipe = ""
         self.flags: dict[str, Any] = {}  # the recipe's, with their types
-        self.ranks = 1
+        self.ranks = 1  # of all nodes
+        self.nodes = 1
 
     def choose(self, recipe: str) -> None:
         self.recipe = recipe

@@ -1,5 +1,6 @@
 """A Trinity-RFT config as a preset. Its defaults are those of version 0.6.0."""
 
+import importlib
 import math
 import re
 from fractions import Fraction
@@ -37,7 +38,7 @@ COLUMNS_FOUND_BY_NAME = {"question", "problem", "prompt"}, {"answer", "reward_mo
 
 RULES: list[Rule] = [
     Derive(f"algorithm.algorithm_type algorithm.policy_loss_fn {WORKFLOW}", "the recipe, and `--task`"),
-    Demand("mode", ("both",), "a run samples and trains"),
+    Demand("mode", ("both", "colocate"), "a run samples and trains"),
     Demand("stages.*", (), "each stage is a run of its own"),
     Carry("project", "project"),
     Carry("name", "run_name"),
@@ -58,7 +59,8 @@ RULES: list[Rule] = [
     Demand("model.lora_configs.1.* model.lora_configs.0.path", (), "a run trains one new adapter"),
     # ---- Data ----
     Derive("buffer.total_steps buffer.total_epochs", "`--total-steps`, or else `--epochs`"),
-    Derive("buffer.batch_size algorithm.repeat_times", "`--tasks-per-step`, `--group-size`"),
+    Derive("trainer.total_steps", "`--total-steps`, if it is the earlier limit"),
+    Derive("buffer.batch_size algorithm.repeat_times", "`--tasks-per-step`, and `--group-size`, which must be given"),
     Derive("buffer.train_batch_size", f"`--groups-per-update` for email, at {TURNS_AN_EPISODE} turns an episode"),
     Carry(f"{TASKS}.path", "dataset"),
     Carry(f"{TASKS}.subset_name", "dataset_subset"),
@@ -80,7 +82,8 @@ RULES: list[Rule] = [
     Carry(f"{LOSS}.clip_range_low {LOSS}.epsilon_low {LOSS}.clip_range", "clip_low"),
     Carry(f"{LOSS}.clip_range_high {LOSS}.epsilon_high {LOSS}.clip_range", "clip_high"),
     Carry(f"{LOSS}.clip_ratio_c", "dual_clip", harmless=3),
-    Carry(f"{LOSS}.loss_agg_mode algorithm.loss_agg_mode", "aggregation"),
+    Carry("algorithm.loss_agg_mode", "aggregation", "token-mean"),
+    Drop(f"{LOSS}.loss_agg_mode", "the source overwrites it with the algorithm's"),
     Derive("algorithm.kl_loss_fn algorithm.kl_loss_fn_args.kl_coef", "`--kl-estimator`, `--kl-coef`"),
     Demand("algorithm.kl_penalty_fn", ("none",), "the KL is in the loss, not in the reward"),
     Demand("algorithm.entropy_loss_fn", ("default", "mix", "none"), "the bonus is on sampled tokens"),
@@ -137,13 +140,13 @@ RULES: list[Rule] = [
     Carry(f"{JUDGE}.max_response_tokens", "judge_max_tokens"),
     Drop("explorer.auxiliary_models.*", "there is one judge, which never thinks and sees short answers"),
     # ---- Engines and ranks ----
-    Derive("cluster.node_num cluster.gpu_per_node", "the ranks of the command, which take what the engines leave"),
-    Carry(f"{ENGINE}.engine_num", "num_engines", 1),
+    Derive("cluster.node_num cluster.gpu_per_node", "the ranks of the command, on what the engines leave of a node"),
+    Derive(f"{ENGINE}.engine_num", "`--num-engines`, or `--rollout colocate` if they would leave nothing"),
     Carry(f"{ENGINE}.tensor_parallel_size", "tensor_parallel_size"),
     Carry(f"{ENGINE}.enable_prefix_caching", "prefix_caching"),
     Carry(f"{ENGINE}.enforce_eager", "enforce_eager"),
     Carry(f"{ENGINE}.dtype", "engine_dtype"),
-    Carry(f"{ENGINE}.gpu_memory_utilization", "engine_memory_share"),
+    Derive(f"{ENGINE}.gpu_memory_utilization", "`--engine-memory-share` of a server"),
     Carry("synchronizer.sync_interval", "sync_interval"),
     Carry("synchronizer.sync_timeout", "sync_timeout", 3600),
     Carry("explorer.max_timeout", "rollout_timeout", 1800),
@@ -167,6 +170,7 @@ def translate(source: Translation) -> None:
     _sizes(source)
     _data(source)
     _optimisation(source)
+    _output_and_sync(source)
     _placement(source)
     source.apply(RULES)
 
@@ -256,7 +260,8 @@ def _bots(source: Translation, selector: str) -> None:
 def _sizes(source: Translation) -> None:
     algorithm = source.get("algorithm.algorithm_type")
     tasks = source.count("buffer.batch_size", 1)
-    group = source.count("algorithm.repeat_times", 2 if algorithm == "grpo" else 8)
+    group = source.count("algorithm.repeat_times")
+    require(group, "set algorithm.repeat_times: the source may take 1, and not its algorithm's default")
     trained = source.count("buffer.train_batch_size", tasks * group)
     if source.recipe == "email_agent":
         source.put("groups_per_update", math.ceil(trained / (group * TURNS_AN_EPISODE)))
@@ -291,6 +296,9 @@ def _data(source: Translation) -> None:
         source.put("total_steps", steps)
     else:
         source.put("epochs", source.get("buffer.total_epochs", 1))
+    if updates := source.count("trainer.total_steps"):
+        updates_a_step = importlib.import_module(source.recipe).Args.updates_per_batch
+        source.put("total_steps", min(math.ceil(updates / updates_a_step), steps or math.inf))
     if not source.matching(f"{TASKS}.path"):
         source.notes.append("add --dataset, which the source does not name")
 
@@ -321,6 +329,13 @@ def _optimisation(source: Translation) -> None:
     elif coefficient:
         source.refuse("algorithm.kl_loss_fn_args.kl_coef", f"is {coefficient}, but {source.recipe}.py has no KL term")
 
+    # Given arguments replace the loss's defaults, and it gets the algorithm's mode only where they name one.
+    loss_misses_the_mode = source.matching(f"{LOSS}.*") and not source.matching(f"{LOSS}.loss_agg_mode")
+    if loss_misses_the_mode and source.get("algorithm.loss_agg_mode", "token-mean") != "token-mean":
+        source.refuse(
+            "algorithm.loss_agg_mode", "does not reach the source's policy loss: repeat it in that one's args"
+        )
+
     source.put("warmup_steps", max(source.get(WARM_UP, 0, int), 0))
     schedule = source.get(SCHEDULE, "constant")
     if schedule != "constant":
@@ -338,11 +353,10 @@ def _optimisation(source: Translation) -> None:
         source.put("chat_template_kwargs", [f"enable_thinking={str(thinks).lower()}"])
 
 
-def _placement(source: Translation) -> None:
+def _output_and_sync(source: Translation) -> None:
     root = source.get("checkpoint_root_dir", "checkpoints", str)
     names = [str(source.get(key, default)) for key, default in (("project", "Trinity-RFT"), ("name", "rft"))]
     source.put("output_dir", str(PurePosixPath(root, *names)))
-    source.put("rollout", "server")
     if not source.get("trainer.save_interval", 0, int):  # the source then saves only at the end
         source.values.pop("trainer.save_interval", None)
         source.put("save_interval", 1_000_000)
@@ -354,12 +368,32 @@ def _placement(source: Translation) -> None:
     elif style != "fixed":
         source.refuse("synchronizer.sync_style", f"is {style}, but the trainer syncs at fixed steps")
 
-    nodes = source.count("cluster.node_num", 1)
+
+def _placement(source: Translation) -> None:
+    """The servers and the judge start on the first node, and every node runs equally many ranks."""
+    source.nodes = source.count("cluster.node_num", 1)
+    gpus = source.count("cluster.gpu_per_node", 1 if source.values.get("mode") == "colocate" else 8)
     if not source.matching("cluster.gpu_per_node"):
-        source.notes.append("the command takes a node to have 8 GPUs")
-    if nodes > 1:
-        source.notes.append("--num_processes counts the ranks of all nodes; docs/scaling.md has their launch")
-    taken = source.count(f"{ENGINE}.engine_num", 1) * source.count(f"{ENGINE}.tensor_parallel_size", 1)
-    if source.recipe == "email_agent" and source.matching(f"{JUDGE}.model_path"):
-        taken += source.count(f"{JUDGE}.tensor_parallel_size", 1)
-    source.ranks = max(nodes * source.count("cluster.gpu_per_node", 8) - taken, 1)
+        source.notes.append(f"the command takes cluster.gpu_per_node to be {gpus}")
+    has_judge = source.recipe == "email_agent" and source.matching(f"{JUDGE}.model_path")
+    if has_judge:
+        gpus -= source.count(f"{JUDGE}.tensor_parallel_size", 1)
+    engines = source.count(f"{ENGINE}.engine_num", 1)
+    server_gpus = engines * source.count(f"{ENGINE}.tensor_parallel_size", 1)
+    if server_gpus < gpus:
+        gpus -= server_gpus
+        source.put("rollout", "server")
+        source.put("num_engines", engines)
+        source.put("engine_memory_share", source.get(f"{ENGINE}.gpu_memory_utilization"))
+    else:
+        source.put("rollout", "colocate")
+        source.notes.append("servers would leave the trainer no GPU of the first node, so each rank runs an engine")
+    source.ranks = source.nodes * gpus
+    if source.nodes > 1:
+        source.notes.append(f"each node runs {gpus} ranks; docs/scaling.md shows servers on nodes of their own")
+
+    plays_on_other_nodes = source.nodes > 1 and source.preset["rollout"] == "colocate"
+    if has_judge and (gpus < 1 or plays_on_other_nodes):
+        source.refuse(f"{JUDGE}.model_path", "has no GPUs beside the ranks that ask it: drop it, and add --judge-url")
+    elif source.ranks % source.count(SEQUENCE_PARALLEL, 1) and "sequence_parallel_size" in source.flags:
+        source.refuse(SEQUENCE_PARALLEL, f"must divide the number of ranks, {source.ranks}")

@@ -28,7 +28,7 @@ def vllm_obstacle() -> str | None:
         return "the installed vLLM is built for CPUs, and torch runs on a GPU" if job.ON_GPU else None
     if not job.ON_GPU:
         return "the installed vLLM is built for GPUs, and torch can use none"
-    return None if hardware.has_compiler() else "vLLM needs a C compiler such as gcc, for Triton"
+    return None if hardware.has_compiler() else f"Triton, which vLLM uses, lacks {hardware.COMPILER}"
 
 
 def fill_in(args: RLFlags, trained_models: int = 1, reference: bool = False) -> None:
@@ -39,7 +39,8 @@ def fill_in(args: RLFlags, trained_models: int = 1, reference: bool = False) -> 
     _resolve_engine(args, card)
     chosen = f"--rollout {args.rollout}"
     if card and config and not args.inspect:
-        needs = hardware.footprint(args, config, job.WORLD_SIZE, trained_models, reference, args.engine_dtype)
+        model = hardware.weightless_model(config)
+        needs = hardware.footprint(args, model, job.WORLD_SIZE, trained_models, reference, args.engine_dtype)
         hardware.check_trainer_fits(needs, card)
         if args.rollout == "colocate":
             args.engine_memory_share = hardware.colocated_share(needs, card, args.engine_memory_share)

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import sysconfig
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ CONTEXT_BYTES = 1.5 * GB  # CUDA's and NCCL's own, outside torch's allocator
 ENGINE_WORK_BYTES = 2 * GB  # vLLM's activations, logits and CUDA graphs
 MAX_ENGINE_SHARE = 0.85
 UNUSABLE_GPU = "this machine has an NVIDIA GPU that torch cannot use: is the driver too old, or torch built for CPUs?"
+COMPILER = "a compiler such as gcc, and Python's headers (python3-dev)"
 MEMORY_FLAGS = "--lora-rank, --cpu-offload or more ranks"
 
 
@@ -52,8 +54,10 @@ def has_unusable_gpu() -> bool:
 
 
 def has_compiler() -> bool:
-    """Triton builds its launchers with one."""
-    return any(shutil.which(name) for name in (os.environ.get("CC") or "gcc", "clang"))
+    """Triton builds its launchers as extensions of Python, and inductor its kernels for a CPU, which are in C++."""
+    names = (os.environ.get("CC") or "gcc", "clang") if job.ON_GPU else (os.environ.get("CXX") or "g++",)
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    return header.exists() and any(shutil.which(name) for name in names)
 
 
 def head_size(config: Any) -> int:
@@ -74,7 +78,7 @@ def attention_obstacle(attention: str, config: Any, dtype: str, card: Card | Non
     if not card.has_bfloat16:
         return f"needs a newer card than the {card.name}"
     if not has_compiler():
-        return "needs a C compiler such as gcc, for Triton"
+        return f"needs {COMPILER}, for Triton"
     head_bytes = head_size(config.get_text_config()) * getattr(torch, dtype).itemsize if config else 0
     if head_bytes >= FLEX_LARGE_HEAD_BYTES and card.shared_memory < FLEX_LARGE_HEAD_SHARED_BYTES:
         return f"needs more shared memory for this model's heads in {dtype} than the {card.name} has"
@@ -116,6 +120,7 @@ def resolve_model(args: ModelFlags, config: Any, card: Card | None) -> None:
         args.attention = best_attention(config, args.dtype, card)  # type: ignore[assignment]
     obstacle = attention_obstacle(args.attention, config, args.dtype, card)
     require(not obstacle, f"--attention {args.attention} {obstacle}: use --attention auto")
+    require(not args.compile or has_compiler(), f"--compile needs {COMPILER}; on a CPU, it needs g++")
     if config and args.max_model_len > longest_sequence(config):
         positions = int(longest_sequence(config))
         problem = f"--max-model-len {args.max_model_len} is more than the model's {positions} positions"
@@ -136,12 +141,15 @@ class Footprint(NamedTuple):
     engine: float  # vLLM's least: its weights, its work, and the KV cache of one longest sequence
 
 
-def footprint(
-    args: ModelFlags, config: Any, shards: int, trained_models: int = 1, reference: bool = False, engine_dtype: str = ""
-) -> Footprint:
-    """A `reference` is one more copy of the model, which is frozen; under LoRA it shares all weights."""
+def weightless_model(config: Any) -> Any:
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def footprint(
+    args: ModelFlags, model: Any, shards: int, trained_models: int = 1, reference: bool = False, engine_dtype: str = ""
+) -> Footprint:
+    """`model` may be weightless. A `reference` is one more copy of it, which is frozen; LoRA's shares all weights."""
     sizes = [parameter.numel() for parameter in model.parameters()]
     compute_bytes = getattr(torch, args.dtype).itemsize
     if args.lora_rank:
@@ -149,14 +157,16 @@ def footprint(
         experts = [parameter.shape for parameter in model.parameters() if parameter.ndim == 3]
         widths = [layer.in_features + layer.out_features for layer in layers]
         trained = args.lora_rank * (sum(widths) + sum(count * (rows + columns) for count, rows, columns in experts))
-        frozen = trained_models * sum(sizes)
+        frozen_bytes = compute_bytes * trained_models * sum(sizes)
     else:
-        trained = sum(sizes)
-        frozen = sum(sizes) if reference else 0
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        frozen_bytes = 4 * (sum(sizes) - trained)  # they stay in fp32, for the export
+        if reference:
+            frozen_bytes += compute_bytes * sum(sizes)
     on_gpu = 0 if args.cpu_offload else 1 / shards
-    resting = on_gpu * (12 * trained_models * trained + compute_bytes * frozen)  # fp32 weights, and AdamW's two moments
+    resting = on_gpu * (12 * trained_models * trained + frozen_bytes)  # fp32 weights, and AdamW's two moments
 
-    text = config.get_text_config()
+    text = model.config.get_text_config()
     engine_bytes = getattr(torch, engine_dtype or args.dtype).itemsize
     kv_heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 0)
     kv_values = 2 * text.num_hidden_layers * kv_heads * head_size(text) * args.max_model_len

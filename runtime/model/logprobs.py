@@ -13,19 +13,20 @@ from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 
 from runtime.model.packing import Tree
-from utils.job import tidy_heap
+from utils.job import say, tidy_heap
 
 FLEX_BLOCK = 128
-FLEX_COMPILES = 64  # dynamo's default is 8, past which it would fall back to dense scores in silence
+MAX_COMPILES = 64  # of one function
 SDPA_RUN = 128
 
 
 def tree_limit(model: Any) -> float:
     """The longest sequence for which every layer honours the tree's mask. Longer ones run alone and unmasked."""
     config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    # The layers decide, and the class only where they are not listed: Granite's is stateful even with none that recurs.
+    kinds = set(getattr(config, "layer_types", None) or ["recurrent" if model._is_stateful else "sliding_attention"])
     only_attention = kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
-    if model._is_stateful or not only_attention or not model._supports_attention_backend:
+    if not only_attention or not model._can_set_attn_implementation():
         return 0
     limits = [_rope_switch(config)]
     if kinds != {"full_attention"}:
@@ -93,8 +94,9 @@ def tree_sdpa(module: nn.Module, query: Any, key: Any, value: Any, mask: Any, **
         return sdpa(module, query, key, value, mask, **options)
     end = mask.flatten()
     nodes = torch.arange(len(end), device=end.device)
+    depth = nodes - torch.searchsorted(end.sort().values, nodes, right=True)  # the earlier nodes that have not ended
     # Each run keeps a copy of its ancestors for the backward pass, so a deep tree gets long runs.
-    run_length = max(SDPA_RUN, int(options["position_ids"].max()) // 2)
+    run_length = max(SDPA_RUN, int(depth.max()) // 2)
     outputs = []
     for rows, queries in zip(nodes.split(run_length), query.split(run_length, dim=2), strict=True):
         seen = nodes[(nodes <= rows[-1]) & (end > rows[0])]
@@ -117,10 +119,19 @@ def fp32_eager(module: nn.Module, query: Any, key: Any, value: Any, mask: Any, *
 
 
 def use_attention(model: Any, function: Callable[..., Any], masks_of: str = "sdpa") -> None:
-    """Route the model's attention through `function`. Where we pass no mask, it gets that of the kernel `masks_of`."""
-    transformers.AttentionInterface.register(function.__name__, function)
+    """Route the model's attention through `function`. Where we pass no mask, it gets that of the kernel `masks_of`.
+
+    It stays out of a compiled block's graphs, which would otherwise depend on the shape of each tree.
+    """
+    transformers.AttentionInterface.register(function.__name__, torch.compiler.disable(function))
     transformers.AttentionMaskInterface.register(function.__name__, transformers.AttentionMaskInterface()[masks_of])
     model.set_attn_implementation(function.__name__)
+
+
+def bound_compiles() -> None:
+    """By default dynamo gives up after 8 variants, and runs on uncompiled: for FlexAttention, with dense scores."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_COMPILES)
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
 
 
 class TokenLogprobs(nn.Module):
@@ -137,12 +148,23 @@ class TokenLogprobs(nn.Module):
         if self.attention == "sdpa" and self.tree_limit:
             use_attention(model, tree_sdpa)
         if self.flex:
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, FLEX_COMPILES)
-            torch._dynamo.config.fail_on_recompile_limit_hit = True
+            bound_compiles()
 
     @property
     def flex(self) -> bool:
         return self.attention == "flex_attention"
+
+    def compile_with_head(self, blocks: list[nn.Module]) -> None:
+        """For passes of any size. All blocks of one kind share their graphs."""
+        bound_compiles()
+        if self.flex:  # it compiles by itself, as it does in a plain block
+            use_attention(self.model, transformers.AttentionInterface()["flex_attention"], masks_of="flex_attention")
+        if self.model._is_stateful and not self.tree_limit:
+            say("note: --compile takes only the head, since recurrent layers would compile anew for each length")
+            blocks = []
+        for block in blocks:
+            block.forward = torch.compile(block.forward, dynamic=True)  # type: ignore[method-assign]
+        self._score_chunk = torch.compile(self._score_chunk, dynamic=True)  # type: ignore[method-assign]
 
     def use_eager_attention(self) -> None:
         self.model.set_attn_implementation("eager")
@@ -150,14 +172,15 @@ class TokenLogprobs(nn.Module):
 
     @contextlib.contextmanager
     def plain_forward(self) -> Iterator[None]:
-        """Within this, a single sequence goes through the model's own forward and its own attention."""
+        """Within this, a single sequence goes through the model's own forward and its own attention, uncompiled."""
         before = self.attention, self.uses_models_head
         kernel = self.model.config._attn_implementation
         self.uses_models_head = True
         if self.attention != "eager" and self.model._can_set_attn_implementation():
             use_attention(self.model, fp32_eager, masks_of="eager")
             self.attention = "eager"
-        yield
+        with torch.compiler.set_stance("force_eager"):
+            yield
         if self.model.config._attn_implementation != kernel:
             self.model.set_attn_implementation(kernel)
         self.attention, self.uses_models_head = before
@@ -186,10 +209,7 @@ class TokenLogprobs(nn.Module):
         for number, picks in enumerate(tokens_of_chunks):
             own = slice(number * size, (number + 1) * size)
             inputs = (states[own], slots[picks] % size, tree.targets[picks], temperatures[own], entropy)
-            if len(tokens_of_chunks) == 1:
-                chunks.append(self._score(*inputs))
-            else:  # recomputing in the backward pass keeps one chunk of [tokens, vocabulary] alive at a time
-                chunks.append(checkpoint(self._score, *inputs, use_reentrant=False))
+            chunks.append(self._score_chunk(*inputs, recompute=len(tokens_of_chunks) > 1))
         scores = torch.cat(chunks)[by_slot.argsort()]  # [trained, 2]
         return scores[:, 0].clone(), scores[:, 1].clone()  # FSDP cannot hook a view
 
@@ -219,6 +239,10 @@ class TokenLogprobs(nn.Module):
         entropies = -(logprobs.exp() * logprobs).sum(-1) if entropy else torch.zeros_like(picked)
         return picked, entropies
 
+    def _score_chunk(self, *inputs: Any, recompute: bool) -> torch.Tensor:
+        """Recomputing in the backward pass keeps one chunk of [tokens, vocabulary] alive at a time."""
+        return checkpoint(self._score, *inputs, use_reentrant=False) if recompute else self._score(*inputs)
+
     def _score(
         self, states: torch.Tensor, slots: torch.Tensor, targets: torch.Tensor, divisors: torch.Tensor, entropy: bool
     ) -> torch.Tensor:
@@ -228,7 +252,7 @@ class TokenLogprobs(nn.Module):
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         if cap := getattr(config, "final_logit_softcapping", None):
             logits = cap * torch.tanh(logits / cap)
-        if (divisors != scale).any():  # otherwise a pass over the logits is spared
+        if torch.compiler.is_compiling() or (divisors != scale).any():  # otherwise a pass over the logits is spared
             logits = logits * (scale / divisors)
         logprobs = logits.log_softmax(-1)
         picked = logprobs[slots, targets]

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from runtime.adapters import NESTED_PREFIX, OWN_PREFIX, WEIGHTS, base_and_revision, is_adapter
 from runtime.model.logprobs import TokenLogprobs
+from runtime.model.packing import MicroBatch
 from utils import job
 from utils.errors import RunError, require
 from utils.flags import ModelFlags
@@ -155,13 +156,22 @@ class AdapterSnapshot:
         finally:
             self._swap()
 
-    @torch.no_grad()
-    def __call__(self, *arguments: Any, **options: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        with self.applied() as policy:
-            return policy(*arguments, **options)
-
 
 Reference = TokenLogprobs | AdapterSnapshot
+
+
+@torch.no_grad()
+def with_reference_logprobs(
+    micro_batches: Iterable[MicroBatch], reference: Reference | None, temperature: float
+) -> Iterable[MicroBatch]:
+    """Add `reference_logprob` to their values, ahead of training, so that a snapshot's adapters are put in once."""
+    if reference is None:
+        return micro_batches
+    micro_batches = list(micro_batches)
+    with reference.applied() if isinstance(reference, AdapterSnapshot) else contextlib.nullcontext(reference) as model:
+        for tree, values in micro_batches:
+            values["reference_logprob"], _ = model(tree, temperature)
+    return micro_batches
 
 
 def trainable_parameters(module: torch.nn.Module) -> list[torch.nn.Parameter]:

@@ -130,9 +130,14 @@ def test_a_converted_trinity_config_runs(converted, tiny, tmp_path):
 
 def test_cosmos_sizes_become_global(converted):
     recipe, preset, said = converted(COSMOS, "config.toml")
-    expected = {"batch_size": 24, "replicate_size": 3, "shard_size": 2, "lora_rank": 16, "lora_alpha": 32}
+    expected = {"batch_size": 24, "replicate_size": 3, "shard_size": 4, "lora_rank": 16, "lora_alpha": 32}
     assert flags_of(recipe, preset).items() >= (expected | {"decay": "none", "warmup_steps": 20}).items()
-    assert "tp_size: the recipe only shards" in said
+    assert "two_nodes.yaml --num_processes 12 --num_machines 2 --machine_rank $NODE_RANK" in said
+
+
+def test_a_cosmos_pattern_of_frozen_weights_does_not_become_full_tuning(converted):
+    with pytest.raises(RunError, match=r"policy\.freeze_pattern: .* name the modules in trainable_map"):
+        converted(COSMOS + "freeze_pattern = ['^model[.]embed']", "config.toml")
 
 
 def test_the_preset_states_the_sources_values_where_ours_are_the_same(converted):
@@ -159,13 +164,48 @@ def test_text_stays_text(converted, monkeypatch):
     assert "\x1b" not in said + preset.read_text()
 
 
-def changed(path, value):
-    config = parent = yaml.safe_load(TRINITY)
+def changed(path, value, text=TRINITY):
+    config = parent = yaml.safe_load(text)
     *parents, name = path.split(".")
     for key in parents:
         parent = parent.setdefault(key, {})
     parent[name] = value
     return json.dumps(config)
+
+
+ONE_GPU = changed("cluster.gpu_per_node", 1, changed("explorer.rollout_model", {"gpu_memory_utilization": 0.9}))
+TWO_NODES = changed("cluster.node_num", 2)
+SUMMED = changed("algorithm.loss_agg_mode", "seq-mean-token-sum")
+LOSS_ARGS = "algorithm.policy_loss_fn_args"
+EMAIL = changed(
+    "algorithm", {"algorithm_type": "grpo", "repeat_times": 4, "policy_loss_fn": "rec", "kl_loss_fn": "none"}
+)
+EMAIL = changed("buffer.explorer_input.default_workflow_type", "email_search_workflow", EMAIL)
+CHORD = changed("buffer.explorer_input.default_workflow_type", "toolcall_workflow")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "command"),
+    [
+        (ONE_GPU, {"rollout": "colocate", "engine_memory_share": None}, "run grpo_multistep"),
+        (changed("mode", "colocate", changed("cluster", None)), {"rollout": "colocate"}, "run grpo_multistep"),
+        (TWO_NODES, {"rollout": "server", "num_engines": 2}, "--num_processes 4 --num_machines 2"),
+        (
+            changed("explorer.rollout_model.engine_num", 4, TWO_NODES),
+            {"rollout": "colocate", "num_engines": 1},
+            "--num_processes 8 --num_machines 2",
+        ),
+        (changed(f"{LOSS_ARGS}.loss_agg_mode", "token-mean", SUMMED), {"aggregation": "seq-mean-token-sum"}, ""),
+        (changed(f"{LOSS_ARGS}.loss_agg_mode", "seq-mean-token-sum"), {"aggregation": "token-mean"}, ""),
+        (changed("trainer.total_steps", 7), {"total_steps": 7, "epochs": 1}, ""),
+        (changed("trainer.total_steps", 7, changed("buffer.total_steps", 5)), {"total_steps": 5}, ""),
+        (changed("trainer.total_steps", 8, EMAIL), {"total_steps": 4, "updates_per_batch": 2}, ""),
+    ],
+    ids=lambda value: "" if str(value).startswith('{"') else str(value),
+)
+def test_the_layout_can_start_and_the_settings_are_those_that_trinity_runs_with(converted, text, expected, command):
+    recipe, preset, said = converted(text)
+    assert flags_of(recipe, preset).items() >= expected.items() and command in said
 
 
 @pytest.mark.parametrize(
@@ -174,6 +214,16 @@ def changed(path, value):
         (changed("algorithm.algorithm_type", "ppo"), "algorithm_type is ppo"),
         (changed("algorithm.advantage_fn_args.rank_penalty", 0.2), "rank_penalty: is 0.2, but no recipe has"),
         (changed("algorithm.kl_penalty_fn", "k1"), "not in the reward"),
+        (changed("algorithm.repeat_times", None), "set algorithm.repeat_times"),
+        (changed(f"{LOSS_ARGS}.clip_range", 0.1, SUMMED), "does not reach the source's policy loss"),
+        (changed("synchronizer.sync_offset", 1, ONE_GPU), "cannot start: --overlap and --free-running need"),
+        (
+            changed("explorer.rollout_model.tensor_parallel_size", 2, TWO_NODES),
+            "cannot start: .* need --rollout server",
+        ),
+        (changed("synchronizer.sync_interval", 20, EMAIL), "cannot start: --max-staleness"),
+        (changed("explorer.auxiliary_models", [{"model_path": "j", "tensor_parallel_size": 4}], EMAIL), "--judge-url"),
+        (changed("trainer.ulysses_sequence_parallel_size", 4, CHORD), "must divide the number of ranks, 2"),
         (changed("model.top_p", 0.9), "top_p: is 0.9"),
         (changed("buffer.train_batch_size", 32), "trains on all that it sampled"),
         (changed("buffer.batch_size", "many"), "buffer.batch_size: input should be a valid integer"),

@@ -27,6 +27,7 @@ LINEAR = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
 }
+GRANITE = {"num_local_experts": 0, "position_embedding_type": "rope", "logits_scaling": 2, "mamba_n_heads": 4}
 FAMILIES = {  # its name in the docs: its model type, and what it needs beyond the tiny sizes
     "Llama": ("llama", {}),
     "Mistral": ("mistral", {"sliding_window": 1024}),
@@ -39,6 +40,7 @@ FAMILIES = {  # its name in the docs: its model type, and what it needs beyond t
     "Phi-3": ("phi3", {"resid_pdrop": 0.5}),
     "Mixtral": ("mixtral", EXPERTS | {"num_local_experts": 4}),
     "OLMo": ("olmo2", {}),
+    "Granite": ("granitemoehybrid", GRANITE | {"layer_types": ["attention"] * 2, "shared_intermediate_size": 128}),
     "gpt-oss": ("gpt_oss", EXPERTS | {"num_local_experts": 4}),
 }
 

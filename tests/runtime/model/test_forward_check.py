@@ -13,8 +13,9 @@ import transformers
 import grpo_multistep as grpo
 import sft_fsdp as sft
 from runtime.chat.template import Chat
+from runtime.engine.sampler import TransformersSampler
 from runtime.model import logprobs
-from utils.episodes import Completion, Episode
+from utils.episodes import Completion, Episode, Request
 from utils.errors import RunError
 
 
@@ -52,6 +53,17 @@ def test_a_family_that_ignores_the_tree_is_found_out(tiny, monkeypatch, capsys):
     monkeypatch.setattr(logprobs, "tree_sdpa", lambda *given, **options: logprobs.sdpa(*given[:4], None, **options))
     gradients.compare(tiny)
     assert "takes a slower one: one sequence a pass\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("layers", "shares"), [(["attention", "attention"], True), (["mamba", "attention"], False)])
+def test_the_layers_of_a_stateful_class_decide_whether_a_prompt_is_computed_once(tmp_path, layers, shares):
+    model_type, settings = families.FAMILIES["Granite"]
+    model = support.save_tiny_model(tmp_path, model_type, **settings | {"layer_types": layers})
+    policy = grpo.load_policy(grpo.Args(model=model, dtype="float32", attention="sdpa"))
+    sampler, prompt, computed = TransformersSampler(model, "float32", [], policy.tree_limit), list(range(50)), []
+    sampler.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: computed.append(given[0].numel()))
+    sampler.generate([Request(prompt, 1, 1.0, seed) for seed in range(4)])
+    assert sum(computed) == (50 if shares else 200)
 
 
 def test_a_kernel_that_drops_the_cap_on_scores_is_replaced(tmp_path, capsys):

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 
+import compiles
 import flex_on_cpu
 import gradients
 import pytest
@@ -29,6 +30,17 @@ def test_backward_equals_the_naive_loop(tiny, attention):
     with contextlib.nullcontext() if ON_GPU else flex_on_cpu.enabled():
         for flags in ({}, {"cpu_offload": True}, {"gradient_checkpointing": True, "microbatch_tokens": 60}):
             gradients.compare(tiny, tolerance=1e-3, dtype="float32", attention=attention, **flags)
+
+
+def test_compiled_backward_equals_the_naive_loop(tiny):
+    """A rehearsal traces with SDPA, and builds no kernels."""
+    with contextlib.nullcontext() if ON_GPU else compiles.counted():
+        gradients.compare(tiny, tolerance=1e-3, dtype="float32", compile=True, gradient_checkpointing=True)
+
+
+@needs_peft
+def test_lora_with_kl_equals_the_naive_loop(tiny):
+    gradients.compare(tiny, tolerance=1e-3, dtype="float32", lora_rank=3, kl_coef=0.3, microbatch_tokens=60)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "flex_attention"])

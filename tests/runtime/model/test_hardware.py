@@ -2,8 +2,12 @@
 
 import http.server
 import json
+import os
 import random
+import socket
+import subprocess
 import sys
+import sysconfig
 import threading
 import types
 from unittest import mock
@@ -18,6 +22,7 @@ import transformers
 
 import grpo_multistep as grpo
 import selfplay_graph as selfplay
+import sft_fsdp as sft
 from runtime.engine import client, scheduler
 from runtime.engine import resolve as engine_resolve
 from runtime.model import hardware
@@ -114,6 +119,14 @@ def test_self_play_on_random_tasks_counts_one_model(resolve):
     assert random_tasks.engine_memory_share == one_model.engine_memory_share
 
 
+def test_frozen_weights_need_no_gradient_or_optimizer_state(resolve):
+    with pytest.raises(RunError, match="take 113 GB on each GPU"):
+        resolve(H100, QWEN_7B, recipe=sft)
+    with pytest.raises(RunError, match="take 50 GB on each GPU"):  # 5.7B at 4 bytes, and 1.9B at 16
+        resolve(RTX_3090, QWEN_7B, "--freeze *.mlp", sft)
+    assert resolve(H100, QWEN_7B, "--freeze *.mlp", sft).freeze == ("*.mlp",)
+
+
 def test_the_default_length_yields_to_a_model_with_fewer_positions_and_a_given_one_is_refused(resolve, capsys):
     short_model = QWEN_3B | {"max_position_embeddings": 2048}
     assert resolve(None, QWEN_3B, "--task calculator").max_model_len == 4096
@@ -138,6 +151,61 @@ def test_without_a_c_compiler_nothing_needs_triton(resolve, monkeypatch):
     monkeypatch.setattr(hardware, "has_compiler", lambda: False)
     args = resolve(H100, QWEN_3B)
     assert (args.attention, args.rollout) == ("sdpa", "transformers")
+    with pytest.raises(RunError, match="--compile needs a compiler"):
+        resolve(H100, QWEN_3B, "--compile")
+
+
+def test_a_compiler_without_pythons_headers_does_not_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware.shutil, "which", lambda name: f"/usr/bin/{name}")
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+    assert "python3-dev" in hardware.attention_obstacle("flex_attention", None, "bfloat16", H100)
+    (tmp_path / "Python.h").touch()
+    assert hardware.attention_obstacle("flex_attention", None, "bfloat16", H100) is None
+
+
+@pytest.mark.parametrize(
+    ("address", "variables", "refused"),
+    [
+        ("127.0.1.1", {}, True),
+        (None, {}, True),
+        ("192.0.2.7", {}, False),
+        ("127.0.1.1", {"GLOO_SOCKET_IFNAME": "eth0"}, False),
+        ("127.0.1.1", {"MASTER_ADDR": "127.0.0.1"}, False),
+    ],
+)
+def test_a_node_that_others_cannot_reach_stops_before_it_joins(monkeypatch, address, variables, refused):
+    look_up = mock.Mock(return_value=[(0, 0, 0, "", (address, 0))], side_effect=None if address else socket.gaierror)
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    monkeypatch.setattr(job, "WORLD_SIZE", 2)
+    monkeypatch.setattr(job, "dist", mock.Mock(is_initialized=lambda: False))
+    with mock.patch.dict(os.environ, {"MASTER_ADDR": "node0", "GLOO_SOCKET_IFNAME": ""} | variables):
+        if refused:
+            with pytest.raises(RunError, match="set GLOO_SOCKET_IFNAME"):
+                job.join_ranks(timeout=1)
+        else:
+            job.join_ranks(timeout=1)
+    assert job.dist.init_process_group.called != refused
+
+
+@pytest.mark.parametrize(
+    ("address", "given", "taken"), [("127.0.1.1", "", "eno1"), ("127.0.1.1", "ib0", "ib0"), ("192.0.2.7", "", "")]
+)
+def test_the_slurm_file_names_an_interface_where_one_is_needed(tmp_path, address, given, taken):
+    stand_ins = {
+        "scontrol": "echo node0",
+        "srun": 'shift; "$@"',
+        "hostname": f"echo {address}",
+        "ip": "echo default via 192.0.2.1 dev eno1 proto dhcp",
+        "accelerate": 'echo "$GLOO_SOCKET_IFNAME"',
+    }
+    programs = tmp_path / ".venv" / "bin"
+    programs.mkdir(parents=True)
+    for name, line in stand_ins.items():
+        (programs / name).write_text(f"#!/bin/sh\n{line}\n")
+        (programs / name).chmod(0o755)
+    env = {"PATH": f"{programs}:{os.defpath}", "SLURM_NNODES": "2", "GLOO_SOCKET_IFNAME": given}
+    command = ["bash", support.ROOT / "configs/two_nodes.slurm"]
+    assert subprocess.check_output(command, cwd=tmp_path, env=env, text=True) == f"{taken}\n"
 
 
 @pytest.mark.slow
@@ -175,7 +243,7 @@ def test_a_batch_on_one_rank_is_sent_once(monkeypatch):
     monkeypatch.setattr(
         job.dist,
         "all_gather_object",
-        lambda shares, own: sent.append(own) or shares.__setitem__(slice(1, 32), [0] * 31),
+        lambda shares, own, group: sent.append(own) or shares.__setitem__(slice(1, 32), [0] * 31),
     )
     monkeypatch.setattr(job.dist, "broadcast_object_list", lambda share, src: sent.append(share[0]))
     assert job.gather(["a", "batch"]) == ["a", "batch"] and sent == [2, ["a", "batch"]]
@@ -229,4 +297,5 @@ def test_the_gpu_report_runs_as_a_rehearsal(tmp_path):
     command = ["benchmarks/gpu_report.py", "--rehearse", "--output", str(tmp_path / "report.md")]
     support.Launch(command, tmp_path / "log").succeeds()
     report = (tmp_path / "report.md").read_text()
-    assert report.count("passed in") == 11 and "tokens a second" in report and "speed-up over TRL" in report
+    assert report.count("passed in") == 13 and "speed-up over TRL" in report
+    assert report.count("tokens a second") == 4 and report.count("GB on 2 ranks") == 2

@@ -5,9 +5,11 @@ works. What touches torch or needs signals is sent to the main thread, which ser
 """
 
 import asyncio
+import atexit
 import concurrent.futures
 import contextlib
 import functools
+import gc
 import math
 import threading
 from collections.abc import Coroutine, Iterable
@@ -65,6 +67,14 @@ def wait(future: Future[T]) -> T:
     return future.result()
 
 
+@functools.cache
+def _set_aside_what_is_loaded() -> None:
+    """Or each large batch would have the garbage collector walk all libraries and rows, for half a second."""
+    gc.collect()
+    gc.freeze()
+    atexit.register(gc.unfreeze)
+
+
 def start_batch(args: EpisodeFlags, groups: list[Coroutine[Any, Any, list[Episode]]]) -> Batch:
     """Play the groups at once. An error other than a task's own is the batch's result, and so ends the run."""
 
@@ -73,6 +83,7 @@ def start_batch(args: EpisodeFlags, groups: list[Coroutine[Any, Any, list[Episod
         with lifetime.deadline(seconds, "sampling a batch of episodes", "--episode-timeout"):
             return [episode for group in await asyncio.gather(*groups) for episode in group]
 
+    _set_aside_what_is_loaded()
     return submit(play())
 
 

@@ -9,6 +9,7 @@ import importlib
 import json
 import secrets
 import socket
+import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -149,7 +150,10 @@ class Line:
             return as_http(await asyncio.wrap_future(send(request)))
 
         def exchange(request: Any) -> Any:
-            return as_http(send(request).result())
+            response = send(request)
+            # The loop gives way to each agent that it wakes. Hundreds that want the GIL at once would slow each other.
+            response.add_done_callback(lambda _: time.sleep(0))
+            return as_http(response.result())
 
         options: dict[str, Any] = {"base_url": self.url, "api_key": "none", "max_retries": 0}
         if is_async:

@@ -71,7 +71,7 @@ class Run:
         self._protect_final_model()
         first_step = self.step + 1 if self.resumed else 0
         self.logger = Logger(self.folder, args, first_step, self.planned_steps, script, task_files)
-        self.shown_traceback = False
+        self.shown_errors: set[str] = set()  # the types whose traceback has been printed
         self.evaluated: list[Episode] = []
         self._begin_step()
 
@@ -189,10 +189,11 @@ class Run:
             say(f"warning: {len(failures)} of {len(episodes)} episodes failed, and {outcome}: {failures[0].error}")
         if hung := sum("hung" in episode.info for episode in episodes):
             say(f"warning: the code of {hung} episodes could not be ended, and stays behind until the run ends")
-        tracebacks = [episode.info["traceback"] for episode in failures if "traceback" in episode.info]
-        if tracebacks and not self.shown_traceback:
-            say(tracebacks[0])
-            self.shown_traceback = True
+        for episode in failures:
+            kind = episode.error.partition(":")[0]
+            if "traceback" in episode.info and kind not in self.shown_errors:
+                say(episode.info["traceback"])
+                self.shown_errors.add(kind)
 
     # ---- Storage ----
 

@@ -126,8 +126,12 @@ class Task:
 
         async def play(episode: Episode) -> None:
             async with self.open(episode) as env:
+                if self.file.is_agent:  # once it is prompted, `run` holds the episode's thread
+                    written = await env.call_own(replies, env.own)
                 episode.messages, episode.tokens = await env.prompt()
-                await env.play_written(await env.call_own(replies, env.own))
+                if not self.file.is_agent:
+                    written = await env.call_own(replies, env.own)
+                await env.play_written(written)
                 if graded:
                     episode.set_reward(await env.reward())
                     episode.correct = await env.is_correct()

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import itertools
 import math
 import multiprocessing.process
 import queue
@@ -214,9 +215,10 @@ def _raise_in(thread: threading.Thread) -> None:
 
 
 def _frames(thread: threading.Thread) -> list[Any]:
-    """The outermost first, each with its line."""
+    """Those of the task's code, the outermost first, each with its line."""
     innermost = sys._current_frames().get(thread.ident or 0)
-    return list(traceback.walk_stack(innermost))[::-1] if innermost else []
+    stack = traceback.walk_stack(innermost) if innermost else []
+    return list(itertools.takewhile(lambda entry: entry[0].f_code.co_filename != __file__, stack))[::-1]
 
 
 class _Thread(threading.Thread):

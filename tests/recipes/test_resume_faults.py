@@ -10,6 +10,7 @@ import transformers
 from support import read_jsonl
 
 import bots_selector as bots
+from runtime.model import export
 from utils.config import parse_args
 from utils.errors import RunError
 
@@ -49,6 +50,9 @@ def test_damaged_logs_and_foreign_folders_are_named(train, tiny, tmp_path, monke
         raise safetensors.SafetensorError("No space left on device")
 
     monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", full_disk)
+    with pytest.raises(RunError, match="could not be written: No space"):  # at the start
+        train("--resume")
+    monkeypatch.setattr(export, "rehearse", lambda *_: None)
     with pytest.raises(RunError, match=r"final\.partial.*No space"):
         train("--resume")
     assert (tmp_path / "run/final/model.safetensors").exists()

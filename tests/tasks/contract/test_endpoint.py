@@ -7,7 +7,7 @@ import threading
 import psutil
 import pytest
 import support
-from scripted_engine import player, write_task
+from scripted_engine import load_tasks, player, write_task
 
 FAULTS = support.ROOT / "tests/faults/tasks"
 AGENT = """
@@ -167,3 +167,11 @@ def test_a_waiting_agent_holds_one_thread_and_no_descriptor(chat, tmp_path):
     assert [episode.reward for episode in player(chat, write_task(tmp_path, source))(32)] == [1] * 64
     held = sys.modules["task_file_task"].held
     assert held[0] <= threads + 64 and held[1] <= descriptors + 2
+
+
+def test_a_plain_agent_can_be_inspected_and_can_demonstrate(chat, tmp_path, capsys):
+    source = (FAULTS / "agent_plain.py").read_text() + "\n    def demonstration(self):\n        return ['a reply']\n"
+    (task, *_), _ = load_tasks(chat, f"--task {write_task(tmp_path, source)} --rollout-timeout 20")
+    task.show()
+    output = capsys.readouterr().out
+    assert "Number" in output and "Its demonstration ends with: a reply" in output and "warning" not in output

@@ -120,8 +120,6 @@ def test_folders_keep_their_splits_apart(tmp_path):
 
 def test_hub_ids_go_to_datasets(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", mock.create_autospec(datasets.load_dataset, return_value=ROWS))
-    monkeypatch.setattr(
-        Source, "_require_revision", lambda *_: None
-    )  # it has a test with a mock of the Hub
+    monkeypatch.setattr(Source, "_require_revision", lambda *_: None)  # it has a test with a mock of the Hub
     assert read("someone/tasks", split="test", subset="main", revision="abc") == ROWS
     datasets.load_dataset.assert_called_once_with("someone/tasks", "main", split="test", revision="abc")

@@ -12,11 +12,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+from unittest import mock
 from xml.etree import ElementTree
 
 # Before anything imports them, so that one message names all that are missing. docs/models.md has the same list.
@@ -25,6 +27,7 @@ if missing := [name for name in PACKAGES.split() if not importlib.util.find_spec
     sys.exit(f"error: the report needs more packages:\n{sys.executable} -m pip install {' '.join(missing)}")
 
 # ruff: noqa: E402
+import numpy as np
 import torch
 import tyro
 
@@ -137,6 +140,24 @@ def checksum_lines(args: Args) -> list[tuple[str, str]]:
     return [(f"checksums, {way}", f"{seconds:.2f} s for {size}") for way, seconds in result["seconds"].items()]
 
 
+def sft_row_lines(args: Args) -> list[tuple[str, str]]:
+    """What one of 8 ranks spends on the rows of a step, at the batch size of sharegpt.yaml."""
+    if not importlib.util.find_spec("datasets"):
+        return [("SFT's rows", "not run: needs datasets")]
+    import datasets
+
+    import sft_fsdp as sft
+
+    batch = np.arange(64 if args.rehearse else 2048)
+    lengths = np.random.default_rng(0).integers(200, 2000, len(batch))
+    columns = {"tokens": [[1] * length for length in lengths], "trained": [[True] * length for length in lengths]}
+    examples = datasets.Dataset.from_dict(columns)
+    with mock.patch.object(job, "WORLD_SIZE", 8):
+        own = timeit.timeit(lambda: sft.own_rows(examples, lengths, batch, range(len(batch)), seed=0), number=1)
+    whole = timeit.timeit(lambda: sft.as_rows(examples, batch), number=1)
+    return [("SFT's rows, a rank's own", f"{own:.2f} s, ahead of the step"), ("SFT's rows, all", f"{whole:.2f} s")]
+
+
 def speed_lines(args: Args, model: str, folder: Path) -> list[tuple[str, str]]:
     """The `tools` workload of speed.py, on generated tools."""
     if not importlib.util.find_spec("trl"):
@@ -186,6 +207,7 @@ def main(args: Args) -> None:
             lines.append(line)
             write()
         lines += checksum_lines(args)
+        lines += sft_row_lines(args)
         write()
         lines += speed_lines(args, model, folder)
     report = write()

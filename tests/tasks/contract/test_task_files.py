@@ -5,6 +5,7 @@ import math
 import sys
 import threading
 import types
+import zlib
 
 import gradients
 import pytest
@@ -14,6 +15,7 @@ from support import read_jsonl, without_timings
 
 import bots_selector as bots
 import grpo_multistep as grpo
+from runtime.chat.tool_formats import ToolFormat
 from utils.config import parse_args
 from utils.episodes import Episode
 from utils.errors import RunError
@@ -173,6 +175,25 @@ def test_a_resume_is_bit_for_bit_whatever_the_timing(run, tmp_path):
     assert step["reward/mean"] == pytest.approx(step["reward/odd"] + step["reward/accuracy_part"] + step["reward/long"])
     assert step["reward/long"] == -step["episodes/truncated"] < 0 and step["episodes/failed"] == 0
     assert step["sampler/logprob_gap"] < 1e-4 < step["grad_norm"] and unbroken[0]["eval/n"] == 3
+
+
+def test_a_resume_is_bit_for_bit_with_random_delays_in_the_tools(run, tmp_path, monkeypatch):
+    def as_call(tool_format, prompt, sampled):
+        """A random model calls no tool, so a hash of its reply decides."""
+        noise = zlib.crc32(sampled.encode())
+        return [call("add", a=noise % 9, b=1), call("shout", text="a"), "done", "wrong"][noise % 4]
+
+    monkeypatch.setattr(ToolFormat, "tagged", as_call)
+    source = TOOLS.replace("import asyncio", "import asyncio, time").replace("0.001", "time.time_ns() % 7 / 500")
+    source = source.replace("calls.append((a, b))", "time.sleep(time.time_ns() % 7 / 500)")
+    source = source.replace("self.final = None", "self.final, self.n = None, row['n']").replace('"Go."', "str(self.n)")
+    task = write_task(tmp_path, source + "\n    def generate_rows(): return [{'n': n} for n in range(20)]\n")
+    flags = "--max-concurrent-episodes 5 --eval-interval 0 "
+    unbroken = run(task, flags + "--total-steps 2", "unbroken")
+    run(task, flags + "--total-steps 1")
+    assert without_timings(run(task, flags + "--total-steps 2 --resume")) == without_timings(unbroken)
+    assert len({(tmp_path / name / "final/model.safetensors").read_bytes() for name in ("run", "unbroken")}) == 1
+    assert all(step["tools/calls"] > 0 == step["tools/errors"] and step["grad_norm"] > 0 for step in unbroken[1:])
 
 
 def test_bots_selects_among_a_files_rows(run, tmp_path):

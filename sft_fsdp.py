@@ -42,7 +42,7 @@ from runtime.chat.tool_formats import choose_format
 from runtime.model import export, forward_check, hardware, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.bookings import generate_conversations
-from utils import checkpoint, flags, health, job, lifetime
+from utils import checkpoint, flags, health, job, lifetime, migration
 from utils.config import parse_args, read_preset
 from utils.data import numbered
 from utils.episodes import Row
@@ -274,7 +274,9 @@ def use_fp8(blocks: list[torch.nn.Module], recipe: str) -> None:
 def choose_trained_weights(args: Args, model: Any) -> Any:
     adapted = model
     if args.lora_rank:
-        adapted = models.add_lora(args, model, args.seed, args.lora_dropout, args.model_revision)
+        # A run of an earlier release may adapt the embedding. It resumes, and its export stays an adapter.
+        is_new = not (args.resume and migration.stored_flags(Path(args.output_dir).expanduser()))
+        adapted = models.add_lora(args, model, args.seed, args.lora_dropout, args.model_revision, mergeable=is_new)
     for pattern in args.freeze:
         freeze_matching(model, pattern)  # `model` holds the adapters too, under shorter names
     require(models.trainable_parameters(model), "--freeze leaves nothing to train")

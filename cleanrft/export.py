@@ -68,7 +68,7 @@ def export(
         require(not is_adapter(args.model), "this run started from an adapter, so its own has no base: drop --adapter")
     chat = load_chat(args, settings.get("model_revision"))
     chat.set_template_kwargs(stored["state"].get("chat_template_kwargs", {}))
-    model = _starting_model(args, settings, len(chat.tokenizer))
+    model = _starting_model(args, settings, len(chat.tokenizer), merges=not adapter)
     _load_weights(model, checkpoint, prefix)
     if args.lora_rank and not adapter:
         model = model.merge_and_unload()
@@ -99,7 +99,7 @@ def _choose_role(settings: dict[str, Any], role: str | None) -> tuple[str, str]:
     return "generator/", settings.get("generator_model") or settings["model"]
 
 
-def _starting_model(args: ModelFlags, settings: dict[str, Any], tokenizer_size: int) -> Any:
+def _starting_model(args: ModelFlags, settings: dict[str, Any], tokenizer_size: int, merges: bool) -> Any:
     """As the run made it, since a checkpoint holds only what was trained."""
     seed_everything(settings["seed"])
     if settings.get("model_config"):
@@ -107,7 +107,7 @@ def _starting_model(args: ModelFlags, settings: dict[str, Any], tokenizer_size: 
     revision = settings.get("model_revision")
     model = cast_weights(load_pretrained(args, revision), torch.float32)
     if args.lora_rank:
-        return add_lora(args, model, settings["seed"], settings.get("lora_dropout", 0.0), revision)
+        return add_lora(args, model, settings["seed"], settings.get("lora_dropout", 0.0), revision, mergeable=merges)
     return model
 
 

@@ -85,11 +85,17 @@ def transformer_blocks(model: Any) -> list[torch.nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
 
 
-def add_lora(args: ModelFlags, model: Any, seed: int, dropout: float = 0.0, revision: str | None = None) -> Any:
-    """Freeze the model and give it adapters, in place. Returns PEFT's wrapper around it."""
+def add_lora(
+    args: ModelFlags, model: Any, seed: int, dropout: float = 0.0, revision: str | None = None, mergeable: bool = True
+) -> Any:
+    """Freeze the model and give it adapters, in place. Returns PEFT's wrapper around it.
+
+    Unless they need not be `mergeable`, adapters on the embedding or on a tied head are refused.
+    """
     import peft
 
-    layers = {name.rpartition(".")[2] for name, one in model.named_modules() if not isinstance(one, torch.nn.Embedding)}
+    refused = torch.nn.Embedding if mergeable else ()
+    layers = {name.rpartition(".")[2] for name, one in model.named_modules() if not isinstance(one, refused)}
     unknown = set(args.lora_targets) - layers
     require(not unknown, f"--lora-targets: the model has no linear layer {unknown}")
     seed_everything(seed)  # every rank must shard the same adapters
@@ -101,7 +107,8 @@ def add_lora(args: ModelFlags, model: Any, seed: int, dropout: float = 0.0, revi
         target_modules=list(args.lora_targets) or "all-linear",
     )
     adapted = peft.get_peft_model(model, config, revision=revision)
-    require(not _adapts_tied_weight(model), "--lora-targets: the head is tied to the embedding, so leave it out")
+    is_refused = mergeable and _adapts_tied_weight(model)
+    require(not is_refused, "--lora-targets: the head is tied to the embedding, so leave it out")
     return adapted
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -88,6 +89,20 @@ def test_adapters_on_the_embedding_or_a_tied_head_are_refused(train, tmp_path, t
     model = support.save_tiny_model(tmp_path / "model", tied=tied)
     with pytest.raises(RunError, match="--lora-targets"):
         train(f"--model {model} --lora-rank 4 --lora-targets q_proj {target}")
+
+
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_an_earlier_releases_run_with_such_adapters_resumes(tune, tiny, tmp_path, target):
+    flags = f"--lora-rank 4 --lora-targets q_proj {target}"
+    with mock.patch.object(models, "add_lora", partial(lambda real, *given, **_: real(*given, False), models.add_lora)):
+        tune(tiny, flags)
+    state = tmp_path / "run/checkpoints/step_2/state.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 2, "first_format": 2}))
+    loss = tune(tiny, f"{flags} --resume --total-steps 3")
+    export(tmp_path / "run/checkpoints/step_3", tmp_path / "adapter", adapter=True)
+    for folder in (tmp_path / "run/final", tmp_path / "adapter"):
+        adapted = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny), folder)
+        assert loss == plain_loss(adapted, folder)
 
 
 def test_another_trainers_adapter_on_a_tied_head_is_refused(tune, tiny, tmp_path):

@@ -37,12 +37,15 @@ def batch_metrics(groups: list[list[Episode]], step: int, in_loss: int) -> dict[
 
 
 def task_metrics(episodes: list[Episode], prefix: str = "") -> dict[str, float]:
-    """The mean of each named part of the reward, where a missing part counts as 0, and the counts of tool use."""
+    """The means of the reward's parts, where a missing one counts as 0, and of the task's numbers; and tool use."""
     metrics = {}
     parts = [episode.info.get("rewards", {}) for episode in episodes if not episode.failed]
     for name in sorted({name for own in parts for name in own}):
         label = f"{name}_part" if name in ("mean", "accuracy", "failures") else name  # those names are taken
         metrics[f"{prefix}reward/{label}"] = fmean(own.get(name, 0.0) for own in parts)
+    numbers = [episode.info.get("metrics", {}) for episode in episodes]
+    for name in sorted({name for own in numbers for name in own}):
+        metrics[f"{prefix}task/{name}"] = fmean(own[name] for own in numbers if name in own)
     counts = [episode.info["tools"] for episode in episodes if "tools" in episode.info]
     if counts:
         for name in ("calls", "errors", "cut"):

@@ -231,9 +231,9 @@ def tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[
     return messages
 
 
-def _plain_pair(row: dict[str, Any], messages: list[Message], system_prompt: str | None) -> tuple[str, str] | None:
+def _plain_pair(row: dict[str, Any], messages: list[Message]) -> tuple[str, str] | None:
     """A prompt and its completion exactly as they are written, if that is all that the row holds."""
-    if len(messages) == 2 and not system_prompt and not row.get("system") and is_empty(row.get("input")):
+    if len(messages) == 2 and not row.get("system") and is_empty(row.get("input")):
         for prompt, completion in PAIR_COLUMNS:
             if prompt in row and completion in row and not holds_messages(row[prompt]):
                 return str(row[prompt]), str(row[completion])
@@ -252,24 +252,19 @@ def _template_writes(chat: Chat, messages: list[Message], tools: list[dict[str, 
     return written is not None and (not tools or str(PROBE_CALL.name) in written[0])
 
 
-def row_examples(chat: Chat, row: DataRow, column: str | None, system_prompt: str | None) -> list[Example]:
+def read_conversation(
+    row: DataRow, column: str | None = None, system_prompt: str | None = None
+) -> tuple[list[Message] | str, list[dict[str, Any]]]:
+    """What a row gives to imitate: its messages or its plain text, and its tools."""
     messages = _conversation(row, column)
     if isinstance(messages, str):
         check_text_only(row)
         if not is_trained(row, "the row"):
             raise UnusableRow("it is marked as not to be trained")
-        return [text_example(chat, messages, row.notes)]
+        return messages, []
     if not messages:
         raise UnusableRow("no reply to train on")
     check_demonstration(row, picked_column=bool(column))
-    if not chat.tokenizer.chat_template and (pair := _plain_pair(row, messages, system_prompt)):
-        row.notes.add(
-            "the model has no chat template, so the completion follows its prompt as plain text (--chat-template)"
-        )
-        return [text_example(chat, pair[1], row.notes, prompt=pair[0])]
-    for key in {key for message in messages for key in message}.difference(MESSAGE_KEYS):
-        if not re.search(rf"""[.'"]{re.escape(key)}\b""", str(chat.tokenizer.chat_template)):
-            row.notes.add(f"unused message key {key[:30]!r}")
 
     if row.get("system") and isinstance(row["system"], str):
         system_prompt = row["system"]
@@ -286,6 +281,22 @@ def row_examples(chat: Chat, row: DataRow, column: str | None, system_prompt: st
             tools.append({"type": "function", "function": tool})
         else:  # such as the counters in a run's samples.jsonl
             row.notes.add("an entry of 'tools' names no tool, and is unused")
+    return messages, tools
+
+
+def row_examples(chat: Chat, row: DataRow, column: str | None, system_prompt: str | None) -> list[Example]:
+    messages, tools = read_conversation(row, column, system_prompt)
+    if isinstance(messages, str):
+        return [text_example(chat, messages, row.notes)]
+    if not chat.tokenizer.chat_template and (pair := _plain_pair(row, messages)):
+        row.notes.add(
+            "the model has no chat template, so the completion follows its prompt as plain text (--chat-template)"
+        )
+        return [text_example(chat, pair[1], row.notes, prompt=pair[0])]
+    for key in {key for message in messages for key in message}.difference(MESSAGE_KEYS):
+        if not re.search(rf"""[.'"]{re.escape(key)}\b""", str(chat.tokenizer.chat_template)):
+            row.notes.add(f"unused message key {key[:30]!r}")
+
     native = _template_writes(chat, messages, tools)
     messages = unwrapped_results(chat, messages, native)
     if native:

@@ -125,7 +125,7 @@ def own_call(chat: Chat) -> tuple[str, str] | None:
     return text[:start], text[start:]
 
 
-def _reasoning(message: Message) -> str:
+def reasoning_of(message: Message) -> str:
     return next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key]), "")
 
 
@@ -133,7 +133,7 @@ def _spellings(chat: Chat, messages: list[Message]) -> Iterator[list[Message]]:
     """The conversation as it is, and then in other forms that a template may want."""
     yield messages
     *history, reply = messages
-    if reasoning := _reasoning(reply):
+    if reasoning := reasoning_of(reply):
         yield [*history, reply | dict.fromkeys(REASONING_KEYS, reasoning)]
         plain = {key: value for key, value in reply.items() if key not in REASONING_KEYS}
         yield [*history, plain | {"content": f"<think>\n{reasoning}\n</think>\n\n{reply['content']}"}]
@@ -180,12 +180,11 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _holds(span: str, reply: Message) -> bool:
     first, *others = re.split("</?think>", reply["content"])  # templates lay a thought out in their own way
-    if any(
-        piece not in span for piece in [keeping_indent(first), *(text.strip() for text in [*others, _reasoning(reply)])]
-    ):
+    pieces = [keeping_indent(first), *(text.strip() for text in [*others, reasoning_of(reply)])]
+    if any(piece not in span for piece in pieces):
         return False
     inline = INLINE_THOUGHT.match(reply["content"])
-    if thought := (inline[1] if inline else _reasoning(reply)).strip():
+    if thought := (inline[1] if inline else reasoning_of(reply)).strip():
         span = span.partition(thought)[2]  # a call that stood before the thought would not run
     functions = [call["function"] for call in reply.get("tool_calls", [])]
     names = [function["name"] for function in functions]
@@ -204,7 +203,7 @@ def _render_last_reply(chat: Chat, messages: list[Message], tools: Any, as_sampl
     settings: list[dict[str, bool]] = [{"enable_thinking": False}, {"enable_thinking": True}]
     if as_sampled or "enable_thinking" in chat.template_kwargs:
         settings = [{}]
-    thinking = settings[-1] if _reasoning(messages[-1]) else {}  # Gemma 4's system message asks for the thought
+    thinking = settings[-1] if reasoning_of(messages[-1]) else {}  # Gemma 4's system message asks for the thought
     text = chat.render(messages, prompt=False, tools=tools, **thinking)
     for setting in settings:
         prompt = chat.render(messages[:-1], prompt=True, tools=tools, **setting)

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ from typing import Any
 
 from runtime.chat.call_syntax import HERMES, MALFORMED, MARK, PROBE_CALL, CallSyntax, Schema, guess_syntaxes, json_call
 from runtime.chat.conversations import tools_as_text, unwrapped_results
-from runtime.chat.masking import PROBE_SCHEMA, own_call
+from runtime.chat.masking import PROBE_SCHEMA, own_call, reasoning_of, reply_examples
 from runtime.chat.replies import END_THINK, THINK, Block, Reply, read_reply
 from runtime.chat.template import MAX_TEXT_CHARS, Chat
-from utils.chat import Message
+from utils.chat import Message, alternating
+from utils.episodes import Completion
 from utils.errors import RunError, require
 
 MAX_TOKEN_CHARS = 256  # more than any token has; it bounds how much of a huge result is tokenised
@@ -48,6 +50,18 @@ class ToolFormat:
         if self.native or schemas or any("tool_calls" in message for message in messages):
             return self.write(unwrapped_results(self.chat, messages, self.native), schemas)
         return _joined(messages), None
+
+    def as_sampled(self, reply: Message, prompt: Sequence[int], schemas: list[Schema]) -> Completion:
+        """A written reply, with any reasoning and calls, as the model would have sampled it after `prompt`."""
+        reply = {"role": "assistant"} | reply | {"weight": 1}
+        if self.native and reply.get("tool_calls"):  # only the template can write them
+            exchange = [*alternating(["?"]), reply]
+            ((tokens, trained),) = reply_examples(self.chat, exchange, schemas, notes=set(), as_sampled=True)
+            sampled = list(itertools.compress(tokens, trained))
+            return Completion(sampled, logprobs=[0.0] * len(sampled), finished=True)
+        thought = f"{THINK}\n{reasoning_of(reply)}\n{END_THINK}\n\n" if reasoning_of(reply) else ""
+        (as_text,) = tools_as_text([reply], [])
+        return self.chat.scripted(thought + as_text["content"], prompt)
 
     def tagged(self, prompt: Sequence[int], sampled: str) -> str:
         """The reply as a task gets it: all of its thought is between <think> tags, even if the prompt opened it."""

@@ -63,7 +63,6 @@ class AgentEnvironment(TaskEnvironment):
         with task_at_fault():
             opening = await self._next_observation()
         if opening:
-            self._transcript += opening.messages
             return opening
         if self._hit_a_limit:
             raise TaskError(UnusableRow(f"the prompt is too long for --max-model-len {self._limits.max_model_len}"))
@@ -113,8 +112,9 @@ class AgentEnvironment(TaskEnvironment):
         episode = self._episode
         self._schemas = call.tools
         context = self._continued_context(call)
+        new_messages = _with_tool_names(call.messages)[len(context.said) if context else 0 :]
         if context:
-            added, _ = self._tool_format.write(_with_tool_names(call.messages)[len(context.said) :], [])
+            added, _ = self._tool_format.write(new_messages, [])
             observation = Observation(added, self._chat.follow_up(context.tokens[-1], added))
         else:
             context = Context([], call.tools, [], [])
@@ -125,6 +125,7 @@ class AgentEnvironment(TaskEnvironment):
         if episode.messages and not context.messages:
             episode.info["earlier_contexts"] = [*episode.info.get("earlier_contexts", []), episode.messages]
         episode.tokens, episode.messages = context.tokens, context.messages
+        self._transcript += new_messages
         if call.tools:
             self._tool_counts()
         return observation
@@ -185,10 +186,11 @@ class AgentEnvironment(TaskEnvironment):
             return {"role": "assistant", "content": parts.answer}
         if call.body.get("parallel_tool_calls") is False:
             calls = calls[:1]
+        by_id = {f"c{len(self._episode.turns):04}{index:04}": one for index, one in enumerate(calls)}
+        self._record_calls(parts.text, by_id)
         written = []
-        for index, one in enumerate(calls):
+        for index, (call_id, one) in enumerate(by_id.items()):
             function = {"name": one.name, "arguments": json.dumps(one.arguments, ensure_ascii=False)}
-            call_id = f"c{len(self._episode.turns):04}{index:04}"
             written.append({"index": index, "id": call_id, "type": "function", "function": function})
         return {"role": "assistant", "content": parts.text or None, "tool_calls": written}
 

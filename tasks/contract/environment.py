@@ -1,9 +1,11 @@
 """One episode of a task file: its tools are called, and its results checked, on the recipe's behalf."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import json
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ import transformers
 
 from runtime.chat.call_syntax import Call, Schema
 from runtime.chat.conversations import read_message
+from runtime.chat.replies import Reply
 from runtime.chat.template import Chat
 from runtime.chat.tool_formats import ToolFormat, cut_to
 from tasks.contract.worker import Worker
@@ -24,6 +27,7 @@ from utils.redaction import hide
 
 MAX_ERROR_CHARS = 300
 ABSENT = object()
+_checking_arguments = pydantic.validate_call(config={"arbitrary_types_allowed": True})
 
 
 def optional(owner: Any, name: str) -> Any:
@@ -54,6 +58,17 @@ def _schema(function: Callable[..., Any]) -> Schema:
     return schema
 
 
+class EndEpisode(Exception):
+    """A tool raises this to end its episode, which is then graded as usual and is not truncated."""
+
+
+class Tool(NamedTuple):
+    """A tool whose schema is given, and not read from its function, which gets the arguments as they were written."""
+
+    schema: Schema
+    function: Callable[..., Any]
+
+
 class Limits(NamedTuple):
     """In tokens."""
 
@@ -74,7 +89,7 @@ class TaskEnvironment:
         self._own, self._worker, self._episode = own, worker, worker.episode
         self._chat, self._tool_format, self._limits = chat, tool_format, limits
         self._file = inspect.getfile(type(own))
-        self._functions: dict[str, Any] = {}  # the tools that we call, by name
+        self._functions: dict[str, Tool | Callable[..., Any]] = {}  # the tools that we call, by name
         self._schemas: list[Schema] = []
         self._transcript: list[Message] = []
 
@@ -93,8 +108,13 @@ class TaskEnvironment:
 
     @property
     def own_transcript(self) -> list[Message]:
-        """All messages so far. Each reply has its `token_ids`."""
-        return [dict(message) for message in self._transcript]
+        """All messages so far, the same under any tool format. Each reply has its `token_ids`."""
+        return copy.deepcopy(self._transcript)
+
+    @property
+    def tool_schemas(self) -> list[Schema]:
+        """Once it has been prompted."""
+        return self._schemas
 
     async def call_own(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Any further method of the task, on the episode's thread and within its time."""
@@ -104,10 +124,11 @@ class TaskEnvironment:
 
     async def prompt(self) -> Observation:
         with task_at_fault():
-            opening = self._opening(await self._first_messages())
+            messages = await self._first_messages()
+            opening = self._opening(messages)
             if len(opening.tokens) >= self._limits.max_model_len:
                 raise UnusableRow(f"the prompt is too long for --max-model-len {self._limits.max_model_len}")
-        self._transcript += opening.messages
+        self._transcript += messages
         return opening
 
     async def rendered_prompt(self) -> str:
@@ -136,6 +157,10 @@ class TaskEnvironment:
         return Observation(written, self._chat.prompt(written, schemas))
 
     def _schema_of(self, tool: Any) -> Schema:
+        if isinstance(tool, Tool):
+            schema = tool.schema if "function" in tool.schema else {"type": "function", "function": tool.schema}
+            require("name" in schema["function"], f"{self._file}: the schema of a Tool has no `name`")
+            return schema
         try:
             return _schema(getattr(tool, "__func__", tool))  # all episodes share a method's function
         except Exception as error:
@@ -155,26 +180,44 @@ class TaskEnvironment:
         """
         sampled = self._episode.tokens[self._episode.turns[-1].start :]
         self._transcript.append({"role": "assistant", "content": reply, "token_ids": sampled})
-        with task_at_fault():
-            observation = await self._respond(reply, finished)
-        if observation:
-            self._transcript += observation.messages
-        return observation
+        try:
+            with task_at_fault():
+                return await self._respond(reply, finished)
+        except TaskError as error:
+            if isinstance(error.cause, EndEpisode):
+                return None
+            raise
 
     async def _respond(self, reply: str, finished: bool) -> Observation | None:
-        messages = await self._following_messages(reply) if finished else None
+        if not finished:
+            return None
+        parts = self._tool_format.read(reply, self._schemas) if self._functions else None
+        messages = await self._run_calls(parts) if parts and parts.calls else await self._own_step(reply)
         if messages is None:
             return None
-        return Observation(messages, self._chat.follow_up(self._episode.tokens[-1], messages))
+        written = self._written_to_fit(messages)
+        return Observation(written, self._chat.follow_up(self._episode.tokens[-1], written))
 
-    async def _following_messages(self, reply: str) -> list[Message] | None:
-        calls = self._tool_format.read(reply, self._schemas).calls if self._functions else []
-        if calls:
-            results = []
-            for number, call in enumerate(calls):
-                result = {"role": "tool", "name": str(call.name), "tool_call_id": f"call{number:05}"}
-                results.append(result | {"content": await self._run_tool(call)})
-            return self._written_to_fit(results)
+    async def _run_calls(self, reply: Reply) -> list[Message]:
+        ids = [f"call{number:05}" for number in range(len(reply.calls))]
+        self._record_calls(reply.text, dict(zip(ids, reply.calls, strict=True)))
+        results = []
+        for call_id, call in zip(ids, reply.calls, strict=True):
+            content = await self._run_tool(call)
+            results.append({"role": "tool", "name": str(call.name), "tool_call_id": call_id, "content": content})
+            self._transcript.append(results[-1])  # now, since the next call may end the episode
+        return results
+
+    def _record_calls(self, text: str, calls: dict[str, Call]) -> None:
+        """With the last reply of the transcript. A malformed call is only in its `content`."""
+        entries = []
+        for call_id, call in calls.items():
+            if call.name and isinstance(call.arguments, dict):
+                entries.append({"id": call_id, "type": "function", "function": copy.deepcopy(call._asdict())})
+        if entries:
+            self._transcript[-1] |= {"text": text, "tool_calls": entries}
+
+    async def _own_step(self, reply: str) -> list[Message] | None:
         if not callable(getattr(self._own, "step", None)):
             return None
         observation = await self._worker.call(self._own.step, reply)
@@ -184,14 +227,19 @@ class TaskEnvironment:
         if isinstance(observation, dict) and "role" in observation:
             observation = [observation]
         if _are_dictionaries(observation) and all("role" in message for message in observation):
-            return self._written_to_fit([read_message(message) for message in observation])
-        return [{"role": "user", "content": str(observation)}]
+            messages = [read_message(message) for message in observation]
+        else:
+            messages = [{"role": "user", "content": str(observation)}]
+        self._transcript += messages
+        return messages
 
-    async def play_written(self, replies: Iterable[str]) -> None:
+    async def play_written(self, replies: Iterable[str | Message]) -> None:
         """Go on with these in the place of sampled replies, until the task ends the episode."""
         with task_at_fault():
             for written in replies:
-                completion, reply = self.read_reply(self._chat.scripted(written, self._episode.tokens))
+                message = {"content": written} if isinstance(written, str) else _as_reply(written)
+                sampled = self._tool_format.as_sampled(message, self._episode.tokens, self._schemas)
+                completion, reply = self.read_reply(sampled)
                 self._episode.add_turn(completion, reply)
                 observation = await self.step(reply)
                 if observation is None:
@@ -215,11 +263,12 @@ class TaskEnvironment:
             return self._count_tool_error(f"the tools are {', '.join(self._functions)}")
         if not isinstance(call.arguments, dict):
             return self._count_tool_error("the arguments are not an object")
-        checked = pydantic.validate_call(config={"arbitrary_types_allowed": True})(self._functions[call.name])
+        tool = self._functions[call.name]
+        function = tool.function if isinstance(tool, Tool) else _checking_arguments(tool)
         try:
-            result = await self._worker.call(checked, **call.arguments)
+            result = await self._worker.call(function, **call.arguments)
         except TaskError as error:
-            if error.overdue or isinstance(error.cause, Outage):
+            if error.overdue or isinstance(error.cause, Outage | EndEpisode):
                 raise
             return self._count_tool_error(_in_short(error.cause))
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
@@ -254,7 +303,9 @@ class TaskEnvironment:
             self._own.truncated = self._episode.truncated
             if not callable(getattr(self._own, "reward", None)):
                 return 0.0
-            return checked_reward(await self._worker.call(self._own.reward))
+            wants_transcript = "transcript" in inspect.signature(self._own.reward).parameters
+            options = {"transcript": self.own_transcript} if wants_transcript else {}
+            return checked_reward(await self._worker.call(self._own.reward, **options))
 
     async def is_correct(self) -> bool:
         """Once the episode has its reward."""
@@ -264,6 +315,21 @@ class TaskEnvironment:
             if correct is ABSENT:
                 return self._episode.reward >= 1
             return bool(await self._worker.call(correct) if callable(correct) else correct)
+
+    async def record_metrics(self) -> None:
+        """Once the episode has all of its reward. None, or a number that is not finite, stands for no value."""
+        if metrics := optional(self._own, "metrics"):
+            with task_at_fault():
+                given = await self._worker.call(metrics)
+                require(isinstance(given, dict), f"{self._file}: metrics() must return a dictionary of numbers")
+                numbers = {str(name): float(value) for name, value in given.items() if value is not None}
+                self._episode.info["metrics"] = {name: value for name, value in numbers.items() if math.isfinite(value)}
+
+
+def _as_reply(written: Any) -> Message:
+    problem = "demonstration() must return the expert's replies alone, each as text or as an assistant's message"
+    require(isinstance(written, dict) and written.get("role", "assistant") == "assistant", problem)
+    return read_message({"role": "assistant"} | written)
 
 
 def _in_short(error: BaseException) -> str:

@@ -17,6 +17,7 @@ from runtime.engine import scheduler
 from tasks.contract.agent import AgentEnvironment
 from tasks.contract.environment import Limits, TaskEnvironment, optional, task_at_fault
 from tasks.contract.worker import Worker, attempt, attempt_async, outside_the_loop, unwrapped
+from utils.chat import Message
 from utils.data import DataRow
 from utils.episodes import Episode, TaskError
 from utils.errors import require
@@ -85,9 +86,13 @@ class Task:
         async with Worker(episode, file.timing, inline=file.timing.debug and not file.is_agent) as worker:
             env = await file.build(self.own_row(), worker)
             yield env
-            if file.grade_group and not episode.failed:
+            if episode.failed:
+                return
+            if file.grade_group:
                 worker.stays_open = True
                 file.ungraded[id(episode)] = env, worker
+            else:
+                await env.record_metrics()
 
     async def grade_group(self, episodes: list[Episode]) -> None:
         """Add the file's grades to the rewards. The episodes that have failed take no part."""
@@ -106,6 +111,7 @@ class Task:
                     with task_at_fault():
                         worker.episode.add_reward(unwrapped(grade))
                     worker.episode.correct = await env.is_correct()
+                    await env.record_metrics()
 
         await asyncio.gather(*(finish(*one, grade) for one, grade in zip(opened, grades, strict=True)))
 
@@ -121,7 +127,7 @@ class Task:
             require(len(grades) == len(envs), f"grade_group() gave {len(grades)} grades for {len(envs)} episodes")
         return grades
 
-    def play_written(self, replies: Callable[[Any], Iterable[str]], graded: bool = False) -> Episode:
+    def play_written(self, replies: Callable[[Any], Iterable[str | Message]], graded: bool = False) -> Episode:
         """An episode of written replies. `replies` gets the file's environment, and runs as the task's code does."""
 
         async def play(episode: Episode) -> None:

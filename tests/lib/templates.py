@@ -9,6 +9,13 @@ import trl
 FOLDER = Path(trl.__file__).parent / "chat_templates"
 SPECIAL = r'<\|[\w]+\|>|<｜[^｜<>]+｜>|<(?:start|end)_of_\w+>|<\|\w+>|<\w+\|>|<\|"\|>|\[/?[A-Z_]{4,}\]|<SPECIAL_\d+>'
 ADDED = r"</?(?:think|tool_call|tool_response)>"
+GRANITE = Path(__file__).parents[1] / "faults/models/granite_like.jinja"
+WITH_OWN_CALLS = [
+    *("qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_5_nothink", "llama3_1", GRANITE),
+    *("gemma4", "gemma4_v6", "gemma4_v10", "mistral_medium_3_5", "glm4moe", "glm4_7", "gptoss", "deepseekv4_1_flash"),
+    "qwen3_coder_v2",  # it prints values as Python does
+]
+WITH_THE_TEXT_FORMAT = ["gemma3", "mistral", "deepseek_r1_distill", "deepseekv3", "deepseekv3_v6"]
 
 
 def save_family(tiny, folder, template, extra_special=()):

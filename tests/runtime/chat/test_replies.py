@@ -4,8 +4,8 @@ import json
 import random
 
 import pytest
-import support
 import templates
+from templates import GRANITE, WITH_OWN_CALLS, WITH_THE_TEXT_FORMAT
 
 from runtime.chat import tool_formats
 from runtime.chat.call_syntax import MALFORMED, Call
@@ -16,13 +16,6 @@ from runtime.chat.tool_formats import choose_format
 from utils.chat import alternating, strip_reasoning
 from utils.data import DataRow
 
-GRANITE = support.ROOT / "tests/faults/models/granite_like.jinja"
-WITH_OWN_CALLS = [
-    *("qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_5_nothink", "llama3_1", GRANITE),
-    *("gemma4", "gemma4_v6", "gemma4_v10", "mistral_medium_3_5", "glm4moe", "glm4_7", "gptoss", "deepseekv4_1_flash"),
-    "qwen3_coder_v2",  # it prints values as Python does
-]
-WITH_THE_TEXT_FORMAT = ["gemma3", "mistral", "deepseek_r1_distill", "deepseekv3", "deepseekv3_v6"]
 ONE_CALL_A_REPLY = ("llama3_1", "gptoss")
 NO_THOUGHT_BEFORE_A_CALL = ("llama3_1", "gemma4_v6")
 TYPES = {"text": "string", "count": "integer", "flag": "boolean", "items": "array", "more": "object"}

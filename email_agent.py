@@ -9,9 +9,11 @@ advantage, and r the token's probability now over its probability when it was sa
     a group's priority = the step that sampled it - decay x its uses + noise     priority
 
 Step 0 comes after any supervised warm start (`--warm-start-steps`). Without a judge, answers must match word for word.
+With `--task`, a task file takes the place of the mail and of its rubric.
 
     accelerate launch email_agent.py
     accelerate launch email_agent.py --config configs/email_agent/standard.yaml --mailbox my.mbox --dataset qa.jsonl
+    accelerate launch email_agent.py --config configs/email_agent/standard.yaml --task my_task.py
 
 The task and the rubric are those of OpenPipe's ART-E, and REC is from arXiv 2509.24203. Departures: a buffer item is
 one group, not a rollout batch, and ages count rollout batches; a malformed call costs its penalty but does not end the
@@ -24,7 +26,7 @@ import math
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -40,9 +42,10 @@ from runtime.chat.tool_formats import hermes_format
 from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing
 from runtime.model.logprobs import TokenLogprobs
-from tasks.contract import Limits, Task, TaskFile, read_tasks, split_tasks
+from tasks.contract import Limits, Task, TaskFile, load_task_file, read_tasks, split_tasks
+from tasks.judge import Judge
 from tasks.mail import questions, tools
-from tasks.mail.judge import Judge, JudgedFlags, check_judge_flags, judge_engine_args, judge_outage
+from tasks.mail.judge import JudgedFlags, check_judge_flags, judge_engine_args, judge_outage, start_judge
 from tasks.mail.mailbox import Mailbox, open_mailbox
 from utils import checkpoint, flags, health, job, lifetime, metrics
 from utils.chat import Message
@@ -50,19 +53,20 @@ from utils.config import parse_args
 from utils.data import text_cell
 from utils.episodes import Episode, Request, Row, gather_groups, graded, own_groups
 from utils.errors import RunError, require
-from utils.flags import Beta, DataName, GroupSize, Temperature
+from utils.flags import Beta, DataName, GroupSize, TaskName, Temperature
 from utils.job import say
 from utils.replay import Item, ReplayBuffer
 from utils.run import Run, follow_schedule
 from utils.seeds import derive_seed
 
+MAIL = "mail"
 Weight = Literal["none", "importance", "gspo-importance", "advantage"]
 ClipMode = Literal["none", "one-side", "two-side", "ring", "gspo-one-side"]
 Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 
 
 @dataclass
-class Args(flags.OverlapFlags, flags.SplitFlags, JudgedFlags):
+class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, JudgedFlags):
     """An email search agent, trained off-policy. With no flags, a small model learns a generated mailbox."""
 
     mailbox: DataName = None  # mbox, Maildir, folder of messages, table, Hub id or built .db (default: generated)
@@ -113,6 +117,7 @@ class Args(flags.OverlapFlags, flags.SplitFlags, JudgedFlags):
 
     demo = "configs/email_agent/demo.yaml"  # taken by a run that is given no task, data or preset
     output_dir: str = "runs/email_agent"
+    task: TaskName = MAIL  # path of a task file, or the name of one in tasks/; `mail` is this script's Environment
     rollout_timeout: PositiveFloat | None = 3600.0  # seconds for one episode's own code, and its wait for the judge
 
 
@@ -124,7 +129,9 @@ def resolve_args(args: Args) -> None:
     resolve.check_overlap(args, args.rollout, args.sync_interval)
     sampler_lag = args.sync_interval if args.overlap else args.sync_interval - 1
     require(sampler_lag <= args.max_staleness, "--max-staleness is below the sampler's lag")
-    if args.mailbox:
+    if args.task != MAIL:
+        require(not args.mailbox and not args.judge_model, "--mailbox and --judge-model are not for another --task")
+    elif args.mailbox:
         require(args.dataset or args.inspect, "--mailbox needs a --dataset of questions about it")
     else:
         require(not args.dataset and not args.eval_dataset, "--dataset needs the --mailbox that it asks about")
@@ -153,6 +160,7 @@ class Environment(tools.MailSearch):
         self.turns = 0
         self.penalty = 0.0
         self.outcome: str | None = None
+        self.notes: dict[str, Any] = {}  # for the transcript and the metrics
 
     def prompt(self) -> list[Message]:
         system = f"You answer questions from the user's mail in at most {self.max_turns} turns. Each is one call: "
@@ -184,17 +192,22 @@ class Environment(tools.MailSearch):
         if not words:
             return "wrong"
         if self.judge:
-            right = self.judge.accepts(self.problem, self.answer)
+            case = {"question": self.problem.question, "reference": self.problem.answer, "given": self.answer}
+            right = self.judge.verdict(case)
         else:
             right = questions.same_answer(self.answer, self.problem.answer)
         return "correct" if right else "wrong"
 
-    def reward(self) -> float:
+    def reward(self, transcript: Sequence[Message] = ()) -> float:
         """ART-E's rubric: 1 to 1.5 if right, up to 0.4 with no answer, -1 to -0.6 if wrong; and any penalty."""
-        self.outcome = self.grade_answer()
-        self.correct = self.outcome == "correct"
+        replies = sum("token_ids" in message for message in transcript)
+        if replies > self.turns:  # the last was cut off, and rambling must not be a free way to abstain
+            self.penalty = PENALTIES["no call"]
         gold = self.problem.gold  # the mail that holds the answer
         cited = gold in self.sources
+        self.notes |= {"cited": cited, "malformed": self.penalty < 0, "outcome": "failure"}  # should the judge fail
+        self.outcome = self.notes["outcome"] = self.grade_answer()
+        self.correct = self.outcome == "correct"
         if self.correct:
             few_sources = 0.1 / len(self.sources) if self.sources else 0
             few_turns = 0.1 * (1 - self.turns / self.max_turns)
@@ -213,17 +226,29 @@ class Environment(tools.MailSearch):
 
 def load_mail(args: Args, chat: Chat) -> tuple[Mailbox, TaskFile]:
     """The mail, and what stands for a task file here: `Environment` over that mail."""
+    has_own_options = args.task_args or args.tool_call_parser or args.reasoning_parser
+    require(not has_own_options, "--task-args and the parsers' flags are for another --task than the mail")
     mails, rows = (None, []) if args.mailbox else questions.generate_mailbox(120)
     mailbox = open_mailbox(args.mailbox or "generated mail", args.mail_cache, mails, args.tsv_quotes)
     environment = functools.partial(Environment, mailbox=mailbox, max_turns=args.max_turns)
     limits = Limits(args.max_model_len, args.max_response_tokens, args.max_observation_tokens)
-    return mailbox, TaskFile(Path(__file__), environment, chat, hermes_format(chat), limits, args, lambda: rows)
+    file = TaskFile(Path(__file__), environment, chat, hermes_format(chat), limits, args, lambda: rows)
+    file.columns = {"question": args.question_column, "answer": args.answer_column}
+    return mailbox, file
+
+
+def load_other_task(args: Args, chat: Chat) -> TaskFile:
+    file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
+    file.limits = file.limits._replace(max_observation_tokens=args.max_observation_tokens)
+    if args.warm_start_steps:
+        require(file.demonstrates, f"--warm-start-steps needs a `demonstration()` in {file.path}")
+    return file
 
 
 def load_tasks(args: Args, file: TaskFile) -> tuple[list[Task], list[Task]]:
-    """Training and evaluation questions."""
+    """Training and evaluation tasks."""
     tasks, eval_sets = split_tasks(args, read_tasks(args, file))
-    if not args.judge_model:
+    if args.task == MAIL and not args.judge_model:
         questions.require_matchable([text_cell(task.own_row(), "answer") for task in tasks + eval_sets["default"]])
     return tasks, eval_sets["default"]
 
@@ -349,20 +374,17 @@ async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample:
             completion, reply = env.read_reply(completion)  # an agent's `stop` may shorten it
             episode.add_turn(completion, reply)
             if not completion.finished:
-                env.penalty = PENALTIES["no call"]  # or rambling would be a free way to abstain
                 episode.truncate(limit)
-            observation = await env.step(reply, completion.finished)
+            observation = await env.step(reply, completion.finished)  # this also runs the tools that the reply calls
             if observation is None:
                 break
             episode.observe(observation.messages, observation.tokens)
         else:
             episode.truncate("--max-turns")
-        episode.info["cited"] = env.problem.gold in env.sources
-        episode.info["malformed"] = env.penalty < 0
-        episode.info["outcome"] = "failure"  # unless the answer can be graded
+        if args.task == MAIL:
+            env.notes = episode.info  # so that they are kept even if the grading fails
         episode.set_reward(await env.reward())
         episode.correct = await env.is_correct()
-        episode.info["outcome"] = env.outcome
 
 
 async def play_group(args: Args, engine: Engine, task: Task, group: int, greedy: bool) -> list[Episode]:
@@ -562,9 +584,13 @@ def warm_start(args: Args, policy: TokenLogprobs, tasks: list[Task]) -> None:
     plain = replace(args, clip_mode="none", weight="none", regularizer="none", aggregation="token-mean", temperature=1)
     optimizer = torch.optim.AdamW(models.trainable_parameters(policy), args.warm_start_learning_rate, fused=True)
     rng = random.Random(args.seed)
+
+    def replies(own: Any) -> Iterable[str | Message]:
+        return tools.scripted_replies(own, rng) if args.task == MAIL else own.demonstration()
+
     for step in range(1, args.warm_start_steps + 1):
         chosen = rng.choices(tasks, k=args.warm_start_batch_size)
-        episodes = [task.play_written(lambda own: tools.scripted_replies(own, rng)) for task in chosen]
+        episodes = [task.play_written(replies) for task in chosen]
         rows = build_rows(plain, [Item(episodes, advantages=[1.0] * len(episodes), version=0)], newest=[])
         loss = update(plain, policy, optimizer, rows)["loss"]
         say(f"warm start {step} of {args.warm_start_steps}, on {len(episodes)} scripted episodes: loss {loss:.3g}")
@@ -574,7 +600,7 @@ def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[
     episodes = [episode for group in groups for episode in group]
     found = metrics.batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
     found["episodes/cut"] = statistics.fmean("cut" in episode.info for episode in episodes)
-    return found | questions.outcome_metrics("reward", episodes)
+    return found | (questions.outcome_metrics("reward", episodes) if args.task == MAIL else {})
 
 
 def evaluate(args: Args, engine: Engine, tasks: list[Task]) -> tuple[dict[str, float], list[Episode]]:
@@ -582,7 +608,7 @@ def evaluate(args: Args, engine: Engine, tasks: list[Task]) -> tuple[dict[str, f
     episodes = [group[0] for group in groups]
     if judge_outage(episodes):
         return {}, episodes
-    scores = metrics.eval_metrics(episodes) | questions.outcome_metrics("eval", episodes)
+    scores = metrics.eval_metrics(episodes) | (questions.outcome_metrics("eval", episodes) if args.task == MAIL else {})
     scores["eval/turns"] = statistics.fmean(len(episode.turns) for episode in episodes)
     return scores, episodes
 
@@ -593,7 +619,7 @@ def evaluate(args: Args, engine: Engine, tasks: list[Task]) -> tuple[dict[str, f
 def main(args: Args) -> None:
     resolve_args(args)
     chat = load_chat(args)
-    mailbox, file = load_mail(args, chat)
+    mailbox, file = load_mail(args, chat) if args.task == MAIL else (None, load_other_task(args, chat))
     if args.mailbox and not args.dataset:  # --inspect has only the mail to show
         return
     tasks, eval_tasks = load_tasks(args, file)
@@ -606,13 +632,15 @@ def main(args: Args) -> None:
     run = Run(
         args,
         script=__file__,
-        data=(tasks, mailbox.digest),  # a resume must find the same
+        task_files=file.sources,
+        data=(tasks, mailbox and mailbox.digest),  # a resume must find the same
         batch_size=args.tasks_per_step,
         max_steps=args.total_steps,
         max_items=args.max_items(len(tasks)),
+        fixed=file.fixed_flags,
     )
     if args.judge_model:
-        judge = Judge(args, run.folder, JUDGE_PROMPT, vllm_settings(judge_engine_args(args)))
+        judge = start_judge(args, run.folder, JUDGE_PROMPT, vllm_settings(judge_engine_args(args)))
         file.environment = functools.partial(file.environment, judge=judge)
     policy = load_policy(args)
     if run.planned_steps:

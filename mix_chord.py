@@ -1,4 +1,4 @@
-"""CHORD: GRPO and expert demonstrations in one loss, on tool calling.
+"""CHORD: GRPO and expert demonstrations in one loss.
 
 Each step holds sampled episodes and expert rows. The expert rows teach a model that would almost never earn a reward by
 itself. With p the policy's probability of an expert's token, and any KL or entropy term added outside the mix:
@@ -11,6 +11,7 @@ is the section "The mix", `build_rows`, `expert_loss` and `backward`. The rest i
 
     accelerate launch mix_chord.py
     accelerate launch mix_chord.py --config configs/mix_chord/standard.yaml --dataset toolace.json
+    accelerate launch mix_chord.py --config configs/mix_chord/standard.yaml --task my_task.py
 
 CHORD is from arXiv 2508.11408. Departures from its implementation: each side has one denominator for the whole step,
 so packing does not change the gradient; the KL term leaves the expert rows out; reversed think tags score 0; a group
@@ -32,20 +33,17 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from runtime import adapters
-from runtime.chat import conversations, masking, row_meaning
+from runtime.chat import masking
 from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
 from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing, ulysses
 from runtime.model.logprobs import TokenLogprobs
-from tasks import tool_calls
-from tasks.contract import Task, load_task_file, read_tasks, split_tasks
+from tasks.contract import Experts, Task, load_task_file, read_tasks, split_tasks
 from utils import checkpoint, flags, health, job, lifetime, metrics
-from utils.chat import Message
 from utils.config import parse_args
-from utils.data import DataRow, UnusableRow, numbered, usable_rows
 from utils.episodes import Episode, Request, Row, first_sampled, gather_groups, graded, make_row, own_groups
-from utils.errors import RunError, require
+from utils.errors import require
 from utils.flags import Beta, DataName, DualClip, GroupSize, Share, TaskName, Temperature
 from utils.job import say
 from utils.run import Run, follow_schedule
@@ -56,7 +54,7 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 
 @dataclass
 class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, flags.RLFlags):
-    """CHORD on tool calling. With no flags, a small model learns built-in tools from rewards and demonstrations."""
+    """CHORD on a task file. With no flags, a small model learns built-in tools from rewards and demonstrations."""
 
     expert_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.33  # share of a step's rows that are expert rows
     mu_peak: Share = 0.9  # mu is the weight of the expert loss; this is its value after the warm-up
@@ -65,17 +63,19 @@ class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, flags.RLFlags)
     mu_hold_steps: NonNegativeInt = 0  # steps that it then stays at its peak
     mu_decay_steps: NonNegativeInt = 20  # steps over which it then falls to its valley, along a cosine
     phi: bool = False  # weigh each expert token by p(1 - p), where p is the policy's probability of it
-    expert_aggregation: Aggregation = "token-mean"  # how the expert tokens' losses become one number
+    expert_aggregation: Aggregation = "token-mean"  # how expert tokens' losses become one number; a sequence is a row
 
-    expert_dataset: DataName = None  # Hub id, file or folder of demonstrations (default: made of training tasks)
+    expert_dataset: DataName = None  # Hub id, file or folder of conversations (default: the task's demonstrations)
     expert_split: str = "train"  # split of the expert set, on the Hub or in a folder
     expert_share: Share = 0.1  # share of the tasks that become demonstrations, where there is no expert set
-    require_think: bool = False  # ask for reasoning in <think> tags, and give a reply without it no reward
+    require_think: bool = False  # in tool_calls, ask for reasoning in <think> tags, and reward no reply without it
 
     tasks_per_step: PositiveInt = 8  # tasks in a step, over all ranks
     group_size: GroupSize = 8  # episodes of each task; at least 2
     temperature: Temperature = 1.0  # sampling temperature in training; evaluation is greedy
     max_response_tokens: PositiveInt = 1024  # most tokens sampled in one turn
+    max_episode_tokens: PositiveInt | None = None  # most tokens sampled in all turns (default: what the context holds)
+    max_turns: PositiveInt = 8  # most replies in one episode
 
     std_level: Literal["group", "batch", "none"] = "group"  # whose standard deviation divides the advantage
     mask_truncated: bool = False  # no loss on episodes that ran out of tokens or turns; they stay in the baseline
@@ -108,7 +108,7 @@ def resolve_args(args: Args) -> None:
         args.learning_rate = 1e-5 if args.lora_rank else 1e-6
     resolve.fill_in(args, reference=args.kl_coef > 0)
     resolve.check_overlap(args, args.rollout, args.sync_interval)
-    require("require_think" not in str(args.task_args), "give --require-think, which reaches the expert rows too")
+    require("require_think" not in str(args.task_args), "give --require-think, which a resume checks")
     require(args.expert_ratio or args.mu_peak == args.mu_valley == 0, "--expert-ratio 0 needs mu to be 0 throughout")
     require(args.total_steps is not None or args.mu_valley < 1, "--mu-valley 1 uses up no tasks: set --total-steps")
 
@@ -121,45 +121,27 @@ def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], list[Row], list[Task
     options = {"require_think": True} if args.require_think else {}
     file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens, **options)
     tasks = read_tasks(args, file)
-    tasks = random.Random(0).sample(tasks, len(tasks))
-    tasks, eval_sets = split_tasks(args, tasks, held_out=tasks[: math.ceil(len(tasks) / 10)])
+    shuffled = random.Random(0).sample(tasks, len(tasks))
+    first_tenth = shuffled[: math.ceil(len(tasks) / 10)] if args.eval_choice == "first" else None
+    tasks, eval_sets = split_tasks(args, tasks, held_out=first_tenth)
     eval_tasks = eval_sets["default"]
+    kept = set(map(id, tasks))
+    tasks = [task for task in shuffled if id(task) in kept]
 
     shown = [] if args.expert_dataset else tasks[: math.ceil(args.expert_share * len(tasks))]
+    experts = load_experts(args, Experts(tasks, eval_tasks), shown) if args.expert_ratio else []
     shown_keys = {task.key for task in shown}
     tasks = [task for task in tasks if task.key not in shown_keys]
     require(tasks, "no task is left to train on once some are split off: add rows, or lower --expert-share")
-    experts = load_experts(args, chat, shown, eval_tasks) if args.expert_ratio else []
     say(f"Training on {len(tasks)} tasks and {len(experts)} expert rows")
     return tasks, experts, eval_tasks
 
 
-def demonstration(task: Task) -> list[Message]:
-    episode = task.demonstrate()
-    if episode is None or len(episode.turns) != 1 or "tools" in episode.info:
-        raise RunError(f"{task.file.path}: this recipe needs a `demonstration()` of one reply, and runs no tools")
-    return episode.messages
-
-
-def load_experts(args: Args, chat: Chat, shown: list[Task], eval_tasks: list[Task]) -> list[Row]:
-    """The demonstrations of `--expert-dataset`, or else of the `shown` tasks, with a loss on the last reply."""
-    held_out = {tool_calls.solution_key(demonstration(task)) for task in eval_tasks}
-
-    def expert_row(row: DataRow) -> Row:
-        row_meaning.check_demonstration(row)
-        messages = tool_calls.read_demonstration(row, args.require_think) if args.expert_dataset else row["messages"]
-        if tool_calls.solution_key(messages) in held_out:
-            raise UnusableRow("its request is held out for evaluation")
-        expert = conversations.last_reply_row(chat, messages, row.notes)
-        if len(expert.tokens) > args.max_model_len:
-            raise UnusableRow(f"the demonstration is too long for --max-model-len {args.max_model_len}")
-        return expert
-
+def load_experts(args: Args, experts: Experts, shown: list[Task]) -> list[Row]:
+    """The conversations of `--expert-dataset`, or else the demonstrations of the `shown` tasks."""
     if args.expert_dataset:
-        source = args.source(args.expert_dataset, args.expert_split)
-        return list(usable_rows(source.rows(tool_calls.COLUMNS), expert_row, source.name, source.remarks))
-    rows = numbered(({"messages": demonstration(task)} for task in shown), "task")
-    return list(usable_rows(rows, expert_row, f"--expert-share {args.expert_share:g} of the tasks"))
+        return experts.read(args.source(args.expert_dataset, args.expert_split))
+    return experts.demonstrated(shown, f"--expert-share {args.expert_share:g} of the tasks")
 
 
 # ---- The policy and the engine ----
@@ -275,17 +257,27 @@ def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: 
 
 
 async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample: int, temperature: float) -> None:
-    """One episode, which is one reply."""
+    """One episode. What the engine samples is never tokenised again. `env` has the task's own attributes too."""
     async with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
         episode.messages, episode.tokens = await env.prompt()
-        room, limit = episode.room(args.max_response_tokens, None, args.max_model_len)
-        seed = derive_seed(args.seed, episode.group, sample)
-        completion = await engine.sample(Request(episode.tokens, room, temperature, seed, episode.group))
-        completion, reply = env.read_reply(completion)
-        episode.add_turn(completion, reply)
-        if not completion.finished:
-            episode.truncate(limit)
-        await env.step(reply, completion.finished)
+        for turn in range(args.max_turns):
+            room, limit = episode.room(args.max_response_tokens, args.max_episode_tokens, args.max_model_len)
+            if room <= 0:
+                episode.truncate(limit)
+                break
+            place = (sample, turn) if turn else (sample,)  # stored runs, which had one turn, go on as they would have
+            seed = derive_seed(args.seed, episode.group, *place)
+            completion = await engine.sample(Request(episode.tokens, room, temperature, seed, episode.group))
+            completion, reply = env.read_reply(completion)  # an agent's `stop` may shorten it
+            episode.add_turn(completion, reply)
+            if not completion.finished:
+                episode.truncate(limit)
+            observation = await env.step(reply, completion.finished)  # this also runs the tools that the reply calls
+            if observation is None:
+                break
+            episode.observe(observation.messages, observation.tokens)
+        else:
+            episode.truncate("--max-turns")
         episode.set_reward(await env.reward())
         episode.correct = await env.is_correct()
 
@@ -385,14 +377,15 @@ def token_weights(lengths: list[int], aggregation: str, max_length: int) -> list
 def build_rows(args: Args, groups: list[list[Episode]], experts: list[Row], mu: float) -> list[Row]:
     """`weight` divides a token by its own side's denominator, and `share` is that side's share of the loss."""
     scored = compute_advantages(args, groups)
-    lengths = [episode.sampled_tokens for episode, _ in scored]
-    weights = token_weights(lengths, args.aggregation, args.max_response_tokens)
+    lengths = [len(turn.logprobs) for episode, _ in scored for turn in episode.turns]
+    weights = token_weights(lengths, args.aggregation, args.max_response_tokens)  # one for each turn
     may_skip = args.skip_zero_advantage and not args.kl_coef and not args.entropy_coef
     rows = []
-    for (episode, advantage), weight in zip(scored, weights, strict=True):
+    for episode, advantage in scored:
+        own_weights, weights = weights[: len(episode.turns)], weights[len(episode.turns) :]
         if advantage == 0 and may_skip:  # it has counted in the weights
             continue
-        rows += episode.rows(advantage=advantage, weight=weight, share=1 - mu, expert=0)
+        rows += episode.rows(advantage=advantage, weight=own_weights, share=1 - mu, expert=0)
     if groups and not rows:  # a broken sync makes all rewards equal, so one weightless episode still checks the sampler
         rows += first_sampled(groups).rows(advantage=0.0, weight=0.0, share=1 - mu, expert=0)
 

@@ -22,7 +22,7 @@ import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tasks.mail import api as chat_api
+from tasks.judge import api as chat_api
 from tasks.mail.mailbox import Mailbox, open_mailbox
 from tasks.mail.questions import normalised
 from tasks.mail.tools import MAX_ANSWER_CHARS

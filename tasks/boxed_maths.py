@@ -3,6 +3,7 @@
 accelerate launch grpo_multistep.py --config configs/grpo_multistep/standard.yaml --task boxed_maths --dataset FILE
 """
 
+import re
 from typing import Any
 
 from tasks.math_grader import MathGrader
@@ -19,6 +20,7 @@ class Environment:
         if not self.mark:
             self.messages[-1]["content"] += "\n" + INSTRUCTION
         self.answer = read_answer(row, "solution" if "solution" in row and "answer" not in row else "answer")
+        self.solution = next((row[name] for name in ("solution", "answer") if isinstance(row.get(name), str)), "")
         self.given: str | None = None
 
     def prompt(self) -> list[dict[str, Any]]:
@@ -32,4 +34,9 @@ class Environment:
         return GRADER.equal(self.given, self.answer) if self.given else False
 
     def demonstration(self) -> list[str]:
-        return [written_answer(self.answer, self.mark)]
+        """The row's own solution, which then ends as the prompt asks. GSM8K's <<calculator notes>> are left out."""
+        steps = re.sub(r"<<[^<>]*>>", "", self.solution).partition("####")[0].strip()
+        if given_answer(steps, self.mark) == self.answer:
+            return [steps]
+        ending = written_answer(self.answer, self.mark)
+        return [ending if steps in ("", self.answer) else f"{steps}\n{ending}"]

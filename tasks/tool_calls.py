@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from runtime.chat.conversations import json_objects, read_message
 from runtime.chat.replies import call_blocks
+from runtime.chat.row_meaning import is_empty
 from tasks import toolace
 from utils.chat import Message
 from utils.data import DataRow, UnusableRow, text_cell
 
-COLUMNS = ("system", "raw_system", "tools", "conversations", "answer", "messages")
 OPTIONS = {"require_think": False}
 BUILT_IN_TOOLS: dict[str, tuple[str, dict[str, Any]]] = {  # name: its request, and the values of each argument
     "get_weather": (
@@ -92,15 +92,6 @@ def same_calls(given: list[Call], expected: list[Call]) -> bool:
         return False
 
 
-def solution_key(messages: list[Message]) -> str:
-    """Of a demonstration: what the user asks and what answers it, however the tools are listed."""
-    requests = [message["content"] for message in messages if message["role"] == "user"]
-    words = " ".join(requests).split()  # a prompt has joined the messages that follow each other
-    reply = messages[-1]["content"]
-    calls = parse_reply(reply, think=False)
-    return repr((words, reply if calls is None else sorted(json.dumps(call, sort_keys=True) for call in calls)))
-
-
 def generate_rows(count: int = 1500) -> list[dict[str, Any]]:
     """Distinct requests for one tool, and every third for two. They are the same in every run."""
     tools = []
@@ -128,7 +119,7 @@ def generate_rows(count: int = 1500) -> list[dict[str, Any]]:
 
 def read_turns(row: DataRow, column: str) -> list[Message]:
     """A column's messages, with their calls written as text."""
-    if not row.get(column):
+    if is_empty(row.get(column)):
         others = [name for name in list(row)[:10] if name != column]
         raise UnusableRow(f"no {column!r}, only {', '.join(others)}")
     turns = []
@@ -200,15 +191,17 @@ def right_reply(calls: list[Call], think: bool) -> str:
     return f"<think>I need {names or 'no tool'}.</think>{call_block(calls)}"
 
 
-def read_demonstration(row: DataRow, think: bool) -> list[Message]:
-    """The messages of a row that holds a demonstration, or a problem to make one of."""
-    if "messages" not in row:
+def expert_messages(row: DataRow) -> list[Message]:
+    """A row of `--expert-dataset`: a demonstration, or a problem to make one of. Only its last reply is trained."""
+    think = OPTIONS["require_think"]
+    if "messages" in row:
+        *history, reply = read_turns(row, "messages")
+        if parse_reply(reply["content"], think) is None:
+            raise UnusableRow("the last message is not in the format that the reward asks for")
+    else:
         problem = read_problem(row, think)
-        return [*problem.prompt, {"role": "assistant", "content": right_reply(problem.calls, think)}]
-    messages = read_turns(row, "messages")
-    if not messages or parse_reply(messages[-1]["content"], think) is None:
-        raise UnusableRow("the last message is not in the format that the reward asks for")
-    return messages
+        history, reply = problem.prompt, {"role": "assistant", "content": right_reply(problem.calls, think)}
+    return [*(message | {"weight": 0} for message in history), reply]
 
 
 def configure(require_think: bool = False) -> None:

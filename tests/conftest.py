@@ -1,9 +1,13 @@
 import atexit
+import http.server
 import inspect
+import json
 import os
 import re
 import shutil
 import tempfile
+import threading
+import types
 
 os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="cleanrft-tests-")
 atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
@@ -90,3 +94,27 @@ def launch(tiny, tmp_path):
     yield start
     for started in launches:
         started.kill_all()
+
+
+@pytest.fixture
+def judge():
+    """A judge on loopback. `reply` maps a request to a verdict or an HTTP status; None drops the connection."""
+    mock = types.SimpleNamespace(reply=lambda body: "True.", requests=[])
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            mock.requests.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            if (reply := mock.reply(body)) is not None:
+                self.send_response(reply if isinstance(reply, int) else 200)
+                self.end_headers()
+                self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
+
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        mock.url = f"http://127.0.0.1:{server.server_port}"
+        mock.flags = f" --judge-model j --judge-url {mock.url} --judge-retries 1"
+        yield mock
+        server.shutdown()

@@ -6,12 +6,11 @@ import re
 from typing import Any
 
 from runtime.chat.call_syntax import PROBE_CALL
-from runtime.chat.masking import Example, own_call, reply_examples, text_example, trained_positions
+from runtime.chat.masking import Example, own_call, reply_examples, text_example
 from runtime.chat.row_meaning import WEIGHTS, check_demonstration, check_text_only, is_empty, is_trained
 from runtime.chat.template import REASONING_KEYS, Chat, ToolResult
 from utils.chat import Message
 from utils.data import DataRow, UnusableRow, keeping_indent, text_cell
-from utils.episodes import Row
 from utils.formats import column_key
 
 LIST_COLUMNS = ("messages", "conversation", "conversations")
@@ -210,6 +209,19 @@ def unwrapped_results(chat: Chat, messages: list[Message], native: bool) -> list
     return unwrapped
 
 
+def with_tool_names(messages: list[Message]) -> list[Message]:
+    """Templates write a result's tool or its id, which data may lack. One without an id answers the calls in order."""
+    named, unanswered = [], {}
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            unanswered = {call.get("id") or f"call{n:05}": call["function"]["name"] for n, call in enumerate(calls)}
+        elif message["role"] == "tool" and unanswered:
+            call_id = message["tool_call_id"] if message.get("tool_call_id") in unanswered else next(iter(unanswered))
+            message = {"tool_call_id": call_id, "name": unanswered.pop(call_id)} | message
+        named.append(message)
+    return named
+
+
 def tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """For a template that knows no tools and would drop them: write them into `messages`, in the hermes style."""
     if tools:
@@ -302,10 +314,3 @@ def row_examples(chat: Chat, row: DataRow, column: str | None, system_prompt: st
     if native:
         return reply_examples(chat, messages, tools, row.notes)
     return reply_examples(chat, tools_as_text(messages, tools), [], row.notes)
-
-
-def last_reply_row(chat: Chat, messages: list[Message], notes: set[str]) -> Row:
-    """The messages as they are, with loss on the last one alone."""
-    examples = reply_examples(chat, _untrained(messages[:-1]) + messages[-1:], [], notes, as_sampled=True)
-    tokens, trained = examples[0]  # one reply makes one example
-    return Row(tokens, trained_positions(trained), {})

@@ -1,10 +1,22 @@
 """What a recipe needs to train on a task file. docs/own_task.md has the contract."""
 
 from tasks.contract.environment import EndEpisode, Limits, Tool
+from tasks.contract.experts import Experts
 from tasks.contract.loading import load_task_file
 from tasks.contract.reading import read_tasks
 from tasks.contract.splits import split_tasks
 from tasks.contract.task_file import Task, TaskFile
 from tasks.contract.worker import Worker
 
-__all__ = ["EndEpisode", "Limits", "Task", "TaskFile", "Tool", "Worker", "load_task_file", "read_tasks", "split_tasks"]
+__all__ = [
+    "EndEpisode",
+    "Experts",
+    "Limits",
+    "Task",
+    "TaskFile",
+    "Tool",
+    "Worker",
+    "load_task_file",
+    "read_tasks",
+    "split_tasks",
+]

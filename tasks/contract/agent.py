@@ -12,6 +12,7 @@ import math
 from typing import Any, NamedTuple
 
 from runtime.chat.call_syntax import Schema
+from runtime.chat.conversations import with_tool_names
 from runtime.chat.template import TemplateRefusal
 from tasks.contract.endpoint import AgentCall, Line, Response, read_agents_message, refusal
 from tasks.contract.environment import Observation, TaskEnvironment, task_at_fault
@@ -36,13 +37,6 @@ class Context(NamedTuple):
 def _gist(message: Message) -> Any:
     """What stays of a message on its way through an agent."""
     return message["role"], message["content"].strip(), [call["function"] for call in message.get("tool_calls", [])]
-
-
-def _with_tool_names(messages: list[Message]) -> list[Message]:
-    """OpenAI's results name only their call, and some templates write the tool's name."""
-    calls = [call for message in messages for call in message.get("tool_calls", [])]
-    names = {call["id"]: {"name": call["function"]["name"]} for call in calls if "id" in call}
-    return [names.get(message.get("tool_call_id"), {}) | message for message in messages]
 
 
 class AgentEnvironment(TaskEnvironment):
@@ -112,7 +106,7 @@ class AgentEnvironment(TaskEnvironment):
         episode = self._episode
         self._schemas = call.tools
         context = self._continued_context(call)
-        new_messages = _with_tool_names(call.messages)[len(context.said) if context else 0 :]
+        new_messages = with_tool_names(call.messages)[len(context.said) if context else 0 :]
         if context:
             added, _ = self._tool_format.write(new_messages, [])
             observation = Observation(added, self._chat.follow_up(context.tokens[-1], added))

@@ -131,11 +131,12 @@ class TaskEnvironment:
         self._transcript += messages
         return opening
 
-    async def rendered_prompt(self) -> str:
-        """For the check of every row at the start, which has no time to tokenise."""
+    async def rendered_prompt(self) -> tuple[list[Message], str]:
+        """The messages and their text, for the check of every row at the start, which has no time to tokenise."""
         with task_at_fault():
-            messages, schemas = self._tool_format.write_prompt(await self._first_messages(), self._schemas)
-            return self._chat.render(self._chat.escape(messages), prompt=True, tools=schemas)
+            messages = await self._first_messages()
+            written, schemas = self._tool_format.write_prompt(messages, self._schemas)
+            return messages, self._chat.render(self._chat.escape(written), prompt=True, tools=schemas)
 
     async def _first_messages(self) -> list[Message]:
         messages = await self._worker.call(self._own.prompt)

@@ -46,6 +46,7 @@ def load_task_file(
         generate_rows=functools.partial(generate_rows, **for_rows) if generate_rows else None,
         held_out_rows=optional(module, "held_out_rows"),
         grade_group=optional(module, "grade_group"),
+        expert_messages=optional(module, "expert_messages"),
         sources={str(file.relative_to(path.parent)): file for file in own_files(path)},
         columns={"question": args.question_column, "answer": args.answer_column},
         row_options=sorted(for_rows.keys() - for_configure.keys()),

@@ -11,8 +11,9 @@ from runtime.chat.template import BREAK
 from runtime.model.packing import common_prefix
 from tasks.contract.environment import optional
 from tasks.contract.loading import call_own, own_traceback
-from tasks.contract.task_file import Task, TaskFile, stable_text
+from tasks.contract.task_file import Task, TaskFile, last_request, request_key, stable_text
 from tasks.contract.worker import Worker
+from utils.chat import Message
 from utils.data import DataRow, UnusableRow, numbered, usable_rows
 from utils.episodes import Episode, TaskError
 from utils.errors import RunError, require
@@ -82,6 +83,7 @@ def _some_columns(file: TaskFile) -> set[str]:
 class _Look(NamedTuple):
     own: Any  # the file's environment, which is closed
     prompt: str | None  # an agent has none until it runs
+    request: int | None
     split_key: str | None
 
 
@@ -91,9 +93,12 @@ def _look_at(file: TaskFile, row: DataRow) -> _Look:
     async def look() -> _Look:
         async with Worker(Episode(group=0), file.timing, inline=True) as worker:
             env = await file.build(row, worker)
-            prompt = None if file.is_agent else await env.rendered_prompt()
+            prompt = request = None
+            if not file.is_agent:
+                messages, prompt = await env.rendered_prompt()
+                request = request_key(last_request(messages))
             split_key = optional(env.own, "split_key")
-            return _Look(env.own, prompt, stable_text(await worker.call(split_key)) if split_key else None)
+            return _Look(env.own, prompt, request, stable_text(await worker.call(split_key)) if split_key else None)
 
     try:
         look().send(None)
@@ -149,7 +154,7 @@ class _Reader:
     def _try_out(self, task: Task, row: DataRow) -> None:
         """Find the task's key, and tell `row` what the environment has read of its own copy."""
         own_row = task.own_row()
-        own, prompt, split_key = _look_at(self.file, own_row)
+        own, prompt, task.request, split_key = _look_at(self.file, own_row)
         if prompt is not None:
             self._require_room(prompt)
             if BREAK in prompt:  # such as in a prompt that was stored with its template applied
@@ -185,18 +190,23 @@ def _say_tool_format(task: Task) -> None:
 
 def _check_demonstrations(tasks: list[Task]) -> None:
     """Can the data's own reference answers earn the reward?"""
+    if not tasks[0].file.demonstrates:
+        return
     sample = random.Random(0).sample(tasks, min(len(tasks), DEMONSTRATIONS_CHECKED))
-    missed = []
-    for task in sample:
-        try:
-            episode = task.demonstrate()
-        except TaskError as error:
-            missed.append(repr(error.cause))
-            continue
-        if episode is None:
-            return
-        if not episode.correct:
-            missed.append(repr(episode.messages[-1]["content"]))
-    if missed:
+    if missed := missed_rewards([(task, None) for task in sample]):
         share = f"{len(missed)} of {len(sample)} sampled reference answers ({len(missed) / len(sample):.0%})"
-        say(f"warning: {share} would not earn the full reward, such as {missed[0][:200]}")
+        say(f"warning: {share} would not earn the full reward, such as {missed[0]}")
+
+
+def missed_rewards(attempts: Iterable[tuple[Task, Sequence[Message] | None]]) -> list[str]:
+    """How each attempt ends that is not correct. One without replies is the task's own demonstration."""
+    missed = []
+    for task, replies in attempts:
+        try:
+            episode = task.demonstrate(replies)
+        except TaskError as error:
+            missed.append(repr(error.cause)[:200])
+            continue
+        if not episode.correct:
+            missed.append(repr(episode.messages[-1]["content"])[-200:])
+    return missed

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runtime.chat.call_syntax import Schema
 from runtime.chat.template import Chat
 from runtime.chat.tool_formats import ToolFormat
 from runtime.engine import scheduler
@@ -37,6 +38,7 @@ class TaskFile:
     generate_rows: Callable[[], Iterable[Any]] | None = None
     held_out_rows: Callable[[list[Any]], list[Any]] | None = None
     grade_group: Callable[[list[Any], list[Any]], Any] | None = None
+    expert_messages: Callable[[DataRow], list[Message]] | None = None
     sources: dict[str, Path] = field(default_factory=dict)  # the file and the neighbours that it imports, by name
     columns: dict[str, str] = field(default_factory=dict)  # a name that the task reads, and the data's own for it
     row_options: list[str] = field(default_factory=list)  # the given options that only `generate_rows` takes
@@ -49,9 +51,16 @@ class TaskFile:
         return {name: column_key(column) for name, column in self.columns.items() if column_key(column) != name}
 
     @property
+    def own_class(self) -> Any:
+        return getattr(self.environment, "func", self.environment)  # it may be a partial
+
+    @property
     def is_agent(self) -> bool:
-        own_class = getattr(self.environment, "func", self.environment)  # it may be a partial
-        return not callable(getattr(own_class, "prompt", None))
+        return not callable(getattr(self.own_class, "prompt", None))
+
+    @property
+    def demonstrates(self) -> bool:
+        return optional(self.own_class, "demonstration") is not None
 
     async def build(self, row: DataRow, worker: Worker) -> TaskEnvironment:
         own = await worker.call(self.environment, row)
@@ -66,6 +75,12 @@ class Task:
     row: dict[str, Any]  # as it was read
     key: int = 0  # tasks with one key are the same problem, and stay on one side of the split
     has_split_key: bool = False  # the key is the file's own, and not that of the prompt
+    request: int | None = None  # the `request_key` of the user's last message in its prompt
+
+    def request_keys(self) -> set[int]:
+        """How other data may word this problem: as its prompt does, or as one of its cells."""
+        keys = {request_key(cell) for cell in self.row.values() if isinstance(cell, str)}
+        return keys if self.request is None else keys | {self.request}
 
     def _renamed_row(self) -> dict[str, Any]:
         """The file's own rows lack the columns of a user's evaluation set, and stay as they are."""
@@ -147,24 +162,39 @@ class Task:
         scheduler.wait(scheduler.submit(play(episode)))
         return episode
 
-    def demonstrate(self) -> Episode | None:
-        """The file's `demonstration()`, played and graded; None where it has none."""
-        own_class = getattr(self.file.environment, "func", self.file.environment)
-        if not optional(own_class, "demonstration"):
-            return None
-        return self.play_written(lambda own: own.demonstration(), graded=True)
+    def demonstrate(self, replies: Iterable[Message] | None = None) -> Episode:
+        """Those replies, or else the file's `demonstration()`, played and graded."""
+        return self.play_written(lambda own: replies or own.demonstration(), graded=True)
+
+    def opening(self) -> tuple[list[Message], list[Schema]]:
+        """The prompt and the tools, as the task gives them. An agent runs up to its first call."""
+
+        async def ask() -> tuple[list[Message], list[Schema]]:
+            async with self.open(Episode(group=0)) as env:
+                await env.prompt()
+                return env.own_transcript, env.tool_schemas
+
+        return scheduler.wait(scheduler.submit(ask()))
 
     def show(self) -> None:
-        """For `--inspect`. An agent runs up to its first call."""
+        """For `--inspect`."""
         opening = self.play_written(lambda _: [])
         say(f"\n{self.file.chat.decode(opening.tokens)}«trained: each sampled reply»\n{self}")
-        with contextlib.suppress(TaskError):  # the check at the start reports those that fail
-            if episode := self.demonstrate():  # it shows the reference answer as the task has parsed it
-                say(f"Its demonstration ends with: {episode.messages[-1]['content']}")
+        if self.file.demonstrates:  # it shows the reference answer as the task has parsed it
+            with contextlib.suppress(TaskError):  # the check at the start reports those that fail
+                say(f"Its demonstration ends with: {self.demonstrate().messages[-1]['content']}")
 
     def __repr__(self) -> str:
         """Checkpoints know their data by it."""
         return stable_text(self._renamed_row())
+
+
+def last_request(messages: list[Message]) -> str:
+    return next((message["content"].strip() for message in reversed(messages) if message["role"] == "user"), "")
+
+
+def request_key(text: str) -> int:
+    return hash(" ".join(text.split()))
 
 
 def stable_text(value: Any) -> str:

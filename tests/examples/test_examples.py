@@ -1,6 +1,7 @@
-"""The patches in examples/, each applied as its first lines say."""
+"""The patches in examples/, each applied as its first lines say, and the judge that ranks."""
 
 import importlib.util
+import json
 import subprocess
 import sys
 
@@ -10,10 +11,16 @@ import support
 import torch
 import transformers
 import trl_oracle
-from scripted_engine import write_task
+from scripted_engine import ScriptedEngine, write_task
 
+import grpo_multistep as grpo
+from runtime.engine import scheduler
+from tasks.contract import Task, load_task_file
 from utils.config import parse_args
+from utils.episodes import Completion, Episode
+from utils.errors import RunError
 
+RANKING = "examples/ranking_judge.py"
 NO_REWARD = """
 import noisy_task
 from noisy_task import generate_rows
@@ -92,3 +99,67 @@ def test_distillation_nears_the_teacher_without_any_reward(patched, tiny, tmp_pa
     reverse_kl = [step["loss/policy"] for step in steps]
     assert sum(reverse_kl[-3:]) < 0.7 * sum(reverse_kl[:3])
     assert "flat" not in capsys.readouterr().out.replace(str(tmp_path), "")
+
+
+TURN_REWARDS = """
+import noisy_task
+from noisy_task import generate_rows
+
+class Environment(noisy_task.Environment):
+    def turn_reward(self):
+        return self.noise % 7
+"""
+
+
+def test_each_turn_gets_its_own_advantage(patched, tiny):
+    recipe, group = patched("turn_rewards"), []
+    for reward, turn_rewards in ((1, [0, 1, 5]), (0, [1, 0]), (None, [9])):
+        group.append(Episode(group=0, tokens=[1], info={"turn_rewards": turn_rewards}))
+        for _ in turn_rewards:
+            group[-1].add_turn(Completion([3], [0.0], finished=True), "")
+        if reward is not None:
+            group[-1].set_reward(reward)
+    rows = recipe.build_rows(recipe.Args(model=tiny, std_level="none", turn_coef=2**0.5), [group])
+    expected = [[0.5 - 1, 0.5 + 1, 0.5], [-0.5 + 1, -0.5 - 1]]
+    assert [row.values["advantage"] for row in rows] == [pytest.approx(own, abs=1e-4) for own in expected]
+
+
+def test_turn_rewards_train_where_the_episodes_rewards_are_flat(patched, tiny, tmp_path):
+    task = write_task(tmp_path, TURN_REWARDS + "\n    def reward(self):\n        return 0\n")
+    steps = run(patched("turn_rewards"), tiny, tmp_path / "run", "--total-steps 2", task)
+    assert all(step["groups/flat"] == 1 and step["grad_norm"] > 0 for step in steps)
+
+
+def ranked(chat, judge, replies, flags="--group-size 4"):
+    """The episodes of one group, whose replies are taken in turn."""
+    args = parse_args(grpo.Args, f"--task {RANKING} {flags} --task-args url={judge.url} model=j".split())
+    file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
+    tasks = {0: Task(file, {"question": "What is 3 + 4?", "answer": 7})}
+    return scheduler.wait(grpo.rollout(args, ScriptedEngine(chat, replies), tasks))
+
+
+def shortest_first(body):
+    attempts = json.loads(body["messages"][1]["content"])["attempts"]
+    return ", ".join(sorted(attempts, key=lambda number: len(attempts[number][0])))
+
+
+def test_a_judge_ranks_a_group_and_equal_episodes_tie(chat, judge):
+    judge.reply = shortest_first
+    episodes = ranked(chat, judge, ["It is 7.", "8", "It is 7.", "I would say 9."])
+    outcomes = {episode.messages[-1]["content"]: (episode.reward, episode.correct) for episode in episodes}
+    assert outcomes == {"8": (1, False), "It is 7.": (0.5, True), "I would say 9.": (0, False)}
+    assert len(judge.requests) == 2 and sorted(episode.reward for episode in episodes) == [0, 0.5, 0.5, 1]
+
+
+def test_a_ranking_that_omits_an_attempt_fails_its_group(chat, judge):
+    judge.reply = lambda body: "2, 1"
+    episodes = ranked(chat, judge, ["7", "8", "9", "9"])
+    assert all("does not name each attempt once" in episode.error for episode in episodes)
+
+
+def test_the_ranking_judge_trains_and_its_outage_saves_and_stops(tiny, tmp_path, judge):
+    judge.reply = lambda body: shortest_first(body) if len(judge.requests) <= 4 else None
+    with pytest.raises(RunError, match="cannot be reached"):
+        run(grpo, tiny, tmp_path / "run", f"--task-args count=40 url={judge.url} model=j", RANKING)
+    first = support.read_jsonl(tmp_path / "run/metrics.jsonl")[1]
+    assert first["grad_norm"] > 0 and 0 < first["reward/rank"] < 1 and (tmp_path / "run/checkpoints/step_2").exists()

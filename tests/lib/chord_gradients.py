@@ -23,8 +23,6 @@ VARIANTS = [
 
 def make_batch():
     groups = gradients.make_groups()
-    for episode in (episode for group in groups for episode in group):
-        episode.turns = episode.turns[:1]
     # The first expert row is also an episode, so one node predicts an expert's token and a sampled one.
     (twin,) = groups[0][0].rows()
     return groups, [Row(twin.tokens, twin.trained, {}), Row([5, 6, 7, 8, 9, 10, 11], [4, 5, 6], {})]

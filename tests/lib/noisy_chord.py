@@ -5,7 +5,7 @@ import zlib
 from tasks.contract.loading import load_module
 
 tool_calls = load_module("tool_calls")
-configure, generate_rows = tool_calls.configure, tool_calls.generate_rows
+configure, generate_rows, expert_messages = tool_calls.configure, tool_calls.generate_rows, tool_calls.expert_messages
 
 
 class Environment(tool_calls.Environment):

@@ -4,10 +4,10 @@ With FAULT=kill_judge, the judge's engine is killed before the second batch is j
 """
 
 import os
-import runpy
 import signal
-import sys
 import zlib
+
+import psutil
 
 import email_agent as agent
 from tasks.mail.tools import as_call
@@ -28,15 +28,14 @@ class Environment(agent.Environment):
 
 def kill_judge_first(args, engine, tasks, greedy=False, rollout=agent.rollout):
     if not greedy and min(tasks) > 0:
-        judge = tasks[min(tasks)].environment().judge
-        os.killpg(judge.engine.process.pid, signal.SIGKILL)
+        port = tasks[min(tasks)].environment().judge.url.rpartition(":")[2]
+        (engine_process,) = [child for child in psutil.Process().children() if port in " ".join(child.cmdline())]
+        os.killpg(engine_process.pid, signal.SIGKILL)
     return rollout(args, engine, tasks, greedy)
 
 
 if __name__ == "__main__":
     agent.Environment = Environment
-    if os.environ["FAULT"] == "openai_example":
-        sys.exit(runpy.run_path("examples/openai_agent.py", run_name="__main__") and 0)
     if os.environ["FAULT"] == "kill_judge":
         agent.rollout = kill_judge_first
     run_program(lambda: agent.main(agent.parse_args(agent.Args)))

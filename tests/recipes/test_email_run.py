@@ -2,12 +2,9 @@
 
 import asyncio
 import functools
-import http.server
 import json
 import shutil
-import threading
 import time
-import types
 
 import noisy_email
 import pytest
@@ -18,8 +15,8 @@ from support import read_jsonl, without_timings
 import email_agent as agent
 from runtime.engine import scheduler
 from tasks.contract import Task
-from tasks.mail.judge import Judge, judge_outage
-from tasks.mail.questions import Problem, generate_mailbox
+from tasks.mail.judge import judge_outage, start_judge
+from tasks.mail.questions import generate_mailbox
 from tasks.mail.tools import as_call
 from utils.config import parse_args
 from utils.episodes import Completion, NoReward
@@ -43,30 +40,6 @@ def train(command, tmp_path, monkeypatch):
     return run
 
 
-@pytest.fixture
-def judge():
-    """A judge on loopback. `reply` maps a request to a verdict or an HTTP status; None drops the connection."""
-    mock = types.SimpleNamespace(reply=lambda body: "True.", requests=[])
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            mock.requests.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            if (reply := mock.reply(body)) is not None:
-                self.send_response(reply if isinstance(reply, int) else 200)
-                self.end_headers()
-                self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
-
-    class Server(http.server.ThreadingHTTPServer):
-        request_queue_size = 64
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        mock.url = f"http://127.0.0.1:{server.server_port}"
-        mock.flags = f" --judge-model j --judge-url {mock.url} --judge-retries 1"
-        yield mock
-        server.shutdown()
-
-
 @pytest.mark.parametrize("flags", ["", "--lora-rank 4"])
 def test_a_resumed_run_replays_the_same_groups(train, tmp_path, flags):
     flags += " --total-steps 4 --save-interval 2 --groups-per-update 4"  # more than a batch, so old ones are needed
@@ -86,21 +59,20 @@ def test_without_replay_each_group_trains_once(train):
 def test_verdicts_are_strict_and_retries_bounded(judge, tmp_path):
     judge.reply = lambda body: 400 if "chat_template_kwargs" in body else "true"
     args = agent.Args(judge_model="j", judge_url=judge.url, judge_retries=1, judge_timeout=0.5)
-    ours = Judge(args, tmp_path, agent.JUDGE_PROMPT, engine_settings={})
-    problem = Problem("q", "a", "", "", None)
+    ours = start_judge(args, tmp_path, agent.JUDGE_PROMPT, engine_settings={})
     judge.reply = lambda body: "<think>true</think> False"
-    assert ours.accepts(problem, "<|im_end|>") is False and "<" not in judge.requests[-1]["messages"][1]["content"]
+    assert ours.verdict("<|im_end|>") is False and "<" not in judge.requests[-1]["messages"][1]["content"]
     for reply, tries in ((lambda body: "not true", 1), (lambda body: 503, 2), (lambda body: time.sleep(2), 2)):
         judge.reply, judge.requests, ours.failures_in_a_row = reply, [], 0
         with pytest.raises(NoReward):
-            ours.accepts(problem, "a")
+            ours.verdict("a")
         assert len(judge.requests) == tries
 
 
 def test_a_judge_that_refuses_a_token_limit_and_a_temperature_works(judge, tmp_path):
     judge.reply = lambda body: "true" if body.keys() == {"model", "messages"} else 400
-    ours = Judge(agent.Args(judge_model="j", judge_url=judge.url), tmp_path, agent.JUDGE_PROMPT, engine_settings={})
-    assert ours.accepts(Problem("q", "a", "", "", None), "a")
+    ours = start_judge(agent.Args(judge_model="j", judge_url=judge.url), tmp_path, agent.JUDGE_PROMPT, {})
+    assert ours.verdict("a")
 
 
 def generated_tasks(args, chat, count, judge=None):
@@ -111,7 +83,7 @@ def generated_tasks(args, chat, count, judge=None):
 
 def test_a_judge_that_always_fails_is_down_however_small_the_batches(judge, chat, tmp_path):
     args = agent.Args(judge_model="j", judge_url=judge.url, judge_retries=0, mail_cache=str(tmp_path))
-    tasks = generated_tasks(args, chat, 1, Judge(args, tmp_path, agent.JUDGE_PROMPT, engine_settings={}))
+    tasks = generated_tasks(args, chat, 1, start_judge(args, tmp_path, agent.JUDGE_PROMPT, engine_settings={}))
     judge.reply = lambda body: 500
     engine = ScriptedEngine(chat, [as_call("answer", answer="b", sources=[])] * 3)
     batches = [scheduler.wait(agent.rollout(args, engine, tasks, greedy=True)) for _ in range(3)]
@@ -178,8 +150,8 @@ def test_the_preset_runs_scaled_down_and_stops_when_its_judge_is_killed(command,
 
 @pytest.mark.vllm
 def test_an_openai_client_agent_trains_one_step_ahead(command, tmp_path):
-    arguments = command("--rollout server --overlap --gap-per-lag 9")
-    support.Launch(["tests/lib/noisy_email.py", *arguments], tmp_path / "log", fault="openai_example").succeeds()
+    flags = "--task tests/lib/noisy_agent.py --warm-start-steps 0 --rollout server --overlap --gap-per-lag 9"
+    support.Launch(["email_agent.py", *command(flags)], tmp_path / "log").succeeds()
     steps = read_jsonl(tmp_path / "run/metrics.jsonl")[1:]
     assert [step["sampler/lag"] for step in steps] == [0, 1, 1] and steps[0]["sampler/logprob_gap"] < 2e-3
     assert steps[0]["episodes/turns"] > 1 and all(step["grad_norm"] > 0 for step in steps)

@@ -9,7 +9,7 @@ import types
 
 import pytest
 
-from tasks.mail.api import ApiFailure, Refused, Unreachable, ask
+from tasks.judge.api import ApiFailure, Refused, Unreachable, ask
 
 BODY = {"model": "m", "messages": [], "chat_template_kwargs": {"enable_thinking": False}}
 REPLY = json.dumps({"choices": [{"message": {"content": "true"}}]})

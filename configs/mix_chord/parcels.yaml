@@ -1,0 +1,12 @@
+# The 135M model learns a task of two calls from the task's own demonstrations, on a CPU.
+task: parcels
+total_steps: 8
+tasks_per_step: 2
+group_size: 4
+max_turns: 2
+max_response_tokens: 56
+max_model_len: 1024
+learning_rate: 1.0e-4
+eval_size: 60
+eval_interval: 100
+save_interval: 0

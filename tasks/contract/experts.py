@@ -36,7 +36,7 @@ class Experts:
         self.held_out = {key for task in held_out for key in task.request_keys()}
         # A request that most tasks share, as when a game hides its problem, gives none away.
         self.held_out -= {key for key, same in self.asking.items() if len(same) > max(len(tasks) / 2, 1)}
-        self.any_task = tasks[0]
+        self.usual_tools = _opening(tasks[0])[1]
 
     def demonstrated(self, tasks: list[Task], name: str) -> list[Row]:
         problem = f"{self.file.path} has no `demonstration()`: add one, or give an --expert-dataset"
@@ -49,7 +49,6 @@ class Experts:
         return [row for expert in usable_rows(rows, convert, name) for row in expert.rows]
 
     def read(self, source: Source) -> list[Row]:
-        self.usual_tools = _opening(self.any_task)[1]
         rows = progress(source.rows(conversations.COLUMNS), "expert rows")
         experts = list(usable_rows(rows, self._from_data, source.name, source.remarks))
         _say_missed_rewards(experts)
@@ -113,7 +112,8 @@ class Experts:
     def _render(self, opening: list[Message], tools: list[Schema], rest: list[Message]) -> Row:
         """Piece by piece, as an episode grows, so that no template rewrites an earlier turn."""
         chat, tool_format = self.file.chat, self.file.tool_format
-        tokens, trained = chat.prompt(*tool_format.write_prompt(opening, tools)), []
+        tokens = chat.prompt(*tool_format.write_prompt(opening, tools))
+        trained: list[int] = []
         rest = conversations.with_tool_names(conversations.unwrapped_results(chat, rest, tool_format.native))
         for is_reply, run in itertools.groupby(rest, key=lambda message: message["role"] == "assistant"):
             messages = list(run)

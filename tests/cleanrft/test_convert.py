@@ -10,7 +10,7 @@ from cleanrft import convert
 from utils.config import parse_args, settings
 from utils.errors import RunError
 
-REFERENCES = support.ROOT.parent / "shared" / "reference-configs"
+REFERENCES = support.SHARED / "reference-configs"
 EVERYWHERE = "output_dir project run_name logger seed rollout_timeout keep_checkpoints logit_chunk_tokens eval_size"
 # Each source, our preset of it, and the flags in which docs/migrating.md explains them to differ.
 PRESETS = {
@@ -99,7 +99,7 @@ def run_a_step(recipe, preset, tiny, folder):
     assert support.read_jsonl(folder / "metrics.jsonl")[1]["tokens/forward"] > 0
 
 
-@pytest.mark.skipif(not REFERENCES.exists(), reason="needs ../shared/reference-configs")
+@pytest.mark.skipif(not REFERENCES.exists(), reason="needs reference-configs/ in CLEANRFT_SHARED")
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_reference_config_gives_our_preset_and_runs(converted, tiny, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)

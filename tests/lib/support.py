@@ -20,6 +20,8 @@ from runtime.engine.servers import LAUNCHER_VARIABLES
 from tasks import calculator
 
 ROOT = Path(__file__).resolve().parents[2]
+# Public data and reference configs, which the project does not ship.
+SHARED = Path(os.environ.get("CLEANRFT_SHARED", ROOT.parent / "shared"))
 NOISY_TASK = ROOT / "tests/lib/noisy_task.py"
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -28,9 +30,9 @@ TEMPLATE = (
 
 
 def real_data(name):
-    path = ROOT.parent / "shared" / "data" / name
+    path = SHARED / "data" / name
     if not path.exists():
-        pytest.skip(f"needs {name} in ../shared/data")
+        pytest.skip(f"needs data/{name} in CLEANRFT_SHARED")
     return path
 
 

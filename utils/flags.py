@@ -177,7 +177,7 @@ class SplitFlags(DataFlags):
 
 
 @dataclass
-class TaskFlags(EpisodeFlags):
+class TaskFlags(DataFlags, EpisodeFlags):
     """The task file, and how its rows and the model's calls are read."""
 
     task: TaskName = "calculator"  # path of a task file, or the name of one in tasks/; see docs/own_task.md

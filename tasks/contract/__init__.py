@@ -2,7 +2,7 @@
 
 from tasks.contract.environment import EndEpisode, Limits, Tool
 from tasks.contract.experts import Experts
-from tasks.contract.loading import load_task_file
+from tasks.contract.loading import Loader, load_task_file
 from tasks.contract.reading import read_tasks
 from tasks.contract.splits import split_tasks
 from tasks.contract.task_file import Task, TaskFile
@@ -12,6 +12,7 @@ __all__ = [
     "EndEpisode",
     "Experts",
     "Limits",
+    "Loader",
     "Task",
     "TaskFile",
     "Tool",

@@ -36,6 +36,11 @@ def optional(owner: Any, name: str) -> Any:
     return member if inspect.isroutine(member) else None
 
 
+def wanted_by(function: Callable[..., Any], **offers: Any) -> dict[str, Any]:
+    """Those that the function has a parameter for."""
+    return {name: value for name, value in offers.items() if name in inspect.signature(function).parameters}
+
+
 def _are_dictionaries(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
@@ -304,12 +309,15 @@ class TaskEnvironment:
             self._own.truncated = self._episode.truncated
             if not callable(getattr(self._own, "reward", None)):
                 return 0.0
-            wants_transcript = "transcript" in inspect.signature(self._own.reward).parameters
-            options = {"transcript": self.own_transcript} if wants_transcript else {}
+            options = wanted_by(self._own.reward, episode=self._episode)
+            if "transcript" in inspect.signature(self._own.reward).parameters:  # only then is it worth its copy
+                options["transcript"] = self.own_transcript
             return checked_reward(await self._worker.call(self._own.reward, **options))
 
     async def is_correct(self) -> bool:
-        """Once the episode has its reward."""
+        """Once the episode has its reward. Where the group is still to be graded, that asks again."""
+        if self._worker.awaits_grade:
+            return False
         with task_at_fault():
             correct = await self._worker.call(getattr, self._own, "correct", ABSENT)
             self._episode.correct_by_reward = correct is ABSENT
@@ -321,7 +329,7 @@ class TaskEnvironment:
         """Once the episode has all of its reward. None, or a number that is not finite, stands for no value."""
         if metrics := optional(self._own, "metrics"):
             with task_at_fault():
-                given = await self._worker.call(metrics)
+                given = await self._worker.call(metrics, **wanted_by(metrics, episode=self._episode))
                 require(isinstance(given, dict), f"{self._file}: metrics() must return a dictionary of numbers")
                 numbers = {str(name): float(value) for name, value in given.items() if value is not None}
                 self._episode.info["metrics"] = {name: value for name, value in numbers.items() if math.isfinite(value)}

@@ -1,8 +1,10 @@
 """`--task FILE`: importing the file, checking that it keeps the contract, and giving it its options."""
 
+import dataclasses
 import functools
 import importlib.util
 import inspect
+import json
 import sys
 import traceback
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from typing import Any
 
 from runtime.chat.template import Chat
 from runtime.chat.tool_formats import choose_format
-from tasks.contract.environment import Limits, optional
+from tasks.contract.environment import Limits, optional, wanted_by
 from tasks.contract.neighbours import hidden_neighbours, own_files
 from tasks.contract.task_file import TaskFile
 from utils.config import ROOT, name_values
@@ -21,6 +23,30 @@ from utils.job import say
 
 SHIPPED = ROOT / "tasks"
 OUR_FRAMES = (str(Path(__file__).parent), str(ROOT / "runtime"), str(ROOT / "utils"), "<frozen")
+
+
+class Loader:
+    """For a task that is made of other files: a parameter `loader` of its `configure` gets one."""
+
+    def __init__(self, args: TaskFlags, chat: Chat, limits: Limits) -> None:
+        self.args, self.chat, self.limits = args, chat, limits
+        self.modules: dict[Path, Any] = {}
+        self.files: list[Path] = []  # the run keeps a copy of each
+
+    def module(self, name: str) -> Any:
+        path = Path(name).expanduser().resolve()
+        require(path.is_file(), f"{name}: no such file")
+        if path not in self.modules:
+            self.modules[path] = _import_file(path)
+            self.files += own_files(path)
+        return self.modules[path]
+
+    def task_file(self, task: str, options: dict[str, Any], **flags: Any) -> TaskFile:
+        """As if the run had this `--task`, these `--task-args` and these flags."""
+        args = dataclasses.replace(self.args, task=task, task_args=(json.dumps(options, default=str),), **flags)
+        file = load_task_file(args, self.chat, self.limits.max_model_len, self.limits.max_response_tokens)
+        self.files += file.sources.values()
+        return file
 
 
 def load_task_file(
@@ -34,20 +60,23 @@ def load_task_file(
     for_configure, for_rows = _taken_by(configure, options), _taken_by(generate_rows, options)
     unknown = ", ".join(sorted(options.keys() - for_configure.keys() - for_rows.keys()))
     require(not unknown, f"{path}: neither `configure` nor `generate_rows` takes {unknown}")
+    loader = Loader(args, chat, Limits(max_model_len, max_response_tokens))
     if configure:
-        call_own(path, "configure", functools.partial(configure, **for_configure))
+        call_own(path, "configure", functools.partial(configure, **wanted_by(configure, loader=loader) | for_configure))
+    sources = {f"{file.resolve().parent.name}/{file.name}": file for file in loader.files}
     return TaskFile(
         path,
         module.Environment,
         chat,
         choose_format(chat, args.tool_call_parser, args.reasoning_parser),
-        Limits(max_model_len, max_response_tokens),
+        loader.limits,
         timing=args,
         generate_rows=functools.partial(generate_rows, **for_rows) if generate_rows else None,
         held_out_rows=optional(module, "held_out_rows"),
         grade_group=optional(module, "grade_group"),
         expert_messages=optional(module, "expert_messages"),
-        sources={str(file.relative_to(path.parent)): file for file in own_files(path)},
+        check_at_start=optional(module, "check_at_start"),
+        sources=sources | {str(file.relative_to(path.parent)): file for file in own_files(path)},
         columns={"question": args.question_column, "answer": args.answer_column},
         row_options=sorted(for_rows.keys() - for_configure.keys()),
     )
@@ -66,8 +95,14 @@ def load_module(name: str) -> Any:
         path = SHIPPED / f"{name.removesuffix('.py')}.py"
     names = [file.stem for file in sorted(SHIPPED.glob("*.py")) if b"\nclass Environment" in file.read_bytes()]
     require(path.is_file(), f"--task {name}: no such file, and tasks/ has only {', '.join(names)}")
+    module = _import_file(path)
+    _check_contract(module, path)
+    return module
+
+
+def _import_file(path: Path) -> Any:
     spec = importlib.util.spec_from_file_location(f"task_file_{path.stem}", path)
-    require(spec, f"--task {name} is not a .py file")
+    require(spec, f"--task {path} is not a .py file")
     assert spec and spec.loader
     if path.resolve().parent != SHIPPED.resolve():
         sys.path.append(str(path.resolve().parent))  # so that it can import its neighbours
@@ -81,7 +116,6 @@ def load_module(name: str) -> Any:
         raise RunError("\n".join([f"{path} did not load: {own_traceback(error)}", *clashes])) from error
     for clash in clashes:
         say(f"warning: {clash}")
-    _check_contract(module, path)
     return module
 
 

@@ -45,6 +45,8 @@ def read_tasks(args: DataFlags, file: TaskFile, check_row: RowCheck | None = Non
             file.fixed_flags.append("task_args")
         tasks = _Reader(file, check_row, generated=True).read(numbered(rows, "task"), str(file.path))
     _say_tool_format(tasks[0])
+    if check_at_start := file.check_at_start:
+        call_own(file.path, "check_at_start", lambda: check_at_start(tasks))
     _check_demonstrations(tasks)
     return tasks
 

@@ -39,6 +39,7 @@ class TaskFile:
     held_out_rows: Callable[[list[Any]], list[Any]] | None = None
     grade_group: Callable[[list[Any], list[Any]], Any] | None = None
     expert_messages: Callable[[DataRow], list[Message]] | None = None
+    check_at_start: Callable[[list[Any]], object] | None = None  # gets the tasks
     sources: dict[str, Path] = field(default_factory=dict)  # the file and the neighbours that it imports, by name
     columns: dict[str, str] = field(default_factory=dict)  # a name that the task reads, and the data's own for it
     row_options: list[str] = field(default_factory=list)  # the given options that only `generate_rows` takes
@@ -100,6 +101,7 @@ class Task:
         file = self.file
         async with Worker(episode, file.timing, inline=file.timing.debug and not file.is_agent) as worker:
             env = await file.build(self.own_row(), worker)
+            worker.awaits_grade = file.grade_group is not None
             yield env
             if episode.failed:
                 return
@@ -120,7 +122,7 @@ class Task:
             grades = [error] * len(opened)
 
         async def finish(env: TaskEnvironment, worker: Worker, grade: Any) -> None:
-            worker.stays_open = False
+            worker.stays_open = worker.awaits_grade = False
             with contextlib.suppress(TaskError):
                 async with worker:
                     with task_at_fault():

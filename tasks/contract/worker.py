@@ -90,6 +90,7 @@ class Worker:
         self.abandoned: dict[Future[Any], _Thread | _Coroutine] = {}
         self.release: Callable[[], None] = lambda: None  # lets go of code that waits for us
         self.own_close: Callable[[], Any] | None = None
+        self.awaits_grade = False  # that of the episode's group
         self.stays_open = False  # after a block that did not fail
 
     async def __aenter__(self) -> Self:

@@ -68,6 +68,13 @@ def test_a_grade_that_is_absent_fails_only_its_own_episodes(chat, tmp_path, grad
     assert [episode.failed for episode in episodes] == [failures == 2, True, False, False]
 
 
+def test_correct_may_rest_on_the_groups_grade(chat, tmp_path):
+    correct = "        def correct(self):\n            return self.rank == 0\n"
+    body = "return [setattr(env, 'rank', rank) or 0 for rank, env in enumerate(environments)]"
+    episodes = player(chat, task_file(tmp_path, body, more=correct))()
+    assert [(episode.failed, episode.correct) for episode in episodes] == [(False, True), (False, False)]
+
+
 def test_async_graders_of_several_groups_run_at_once(chat, tmp_path):
     body = "await asyncio.wait_for(meeting.wait(), 30); return [1, 1]"
     episodes = player(chat, task_file(tmp_path, body, "async def", "    meeting = asyncio.Barrier(4)\n"))(4)

@@ -1,0 +1,139 @@
+"""Other tasks, drawn by weight. Each option names a part, which is read and split as if it ran alone.
+
+accelerate launch grpo_multistep.py --task mixture \\
+    --task-args 'sums={task: arithmetic, weight: 3}' 'words={task: reverse_text, dataset: words.jsonl}'
+"""
+
+import itertools
+import random
+from collections.abc import Awaitable
+from typing import Any, NamedTuple
+
+import pydantic
+
+from tasks.adapting import awaited
+from tasks.contract import Loader, Task, TaskFile, read_tasks, split_tasks
+from tasks.contract.environment import optional, wanted_by
+from tasks.contract.task_file import stable_text
+from utils.data import UnusableRow
+from utils.episodes import Episode
+from utils.errors import RunError, require
+from utils.flags import SplitFlags
+
+COLUMN = "mixture_part"
+MAX_ROWS = 10_000_000
+
+
+class Options(pydantic.BaseModel, extra="forbid"):
+    """A part's weight, and those of the run's flags that it has for itself."""
+
+    task: str
+    weight: float = pydantic.Field(1.0, gt=0, allow_inf_nan=False)
+    task_args: dict[str, Any] = {}
+    question_column: str = "question"
+    answer_column: str = "answer"
+    dataset: str | None = None
+    dataset_subset: str | None = None
+    dataset_split: str = "train"
+    eval_dataset: str | None = None
+    eval_split: str = "test"
+
+
+class Part(NamedTuple):
+    weight: float
+    file: TaskFile
+    training: list[dict[str, Any]]
+    held_out: list[dict[str, Any]]
+
+
+PARTS: dict[str, Part] = {}
+
+
+def read_part(loader: Loader, name: str, options: Options, eval_size: int) -> Part:
+    columns = options.model_dump(include={"question_column", "answer_column"})
+    file = loader.task_file(options.task, options.task_args, **columns)
+    data = options.model_dump(exclude={"task", "weight", "task_args", *columns})
+    flags = SplitFlags(**data, eval_size=eval_size)
+    training, eval_sets = split_tasks(flags, read_tasks(flags, file))
+
+    def as_rows(tasks: list[Task]) -> list[dict[str, Any]]:
+        return [task.own_row() | {COLUMN: name} for task in tasks]
+
+    return Part(options.weight, file, as_rows(training), as_rows(eval_sets["default"]))
+
+
+def configure(loader: Loader, **parts: Any) -> None:
+    require(parts, "a mixture needs parts, as in --task-args 'sums={task: arithmetic, weight: 3}'")
+    eval_size = loader.args.eval_size
+    require(not 0 < eval_size < len(parts), f"--eval-size {eval_size} leaves out some of the mixture's parts")
+    for name, options in parts.items():
+        try:
+            checked = Options.model_validate(options)
+        except pydantic.ValidationError as error:
+            problems = "; ".join(": ".join([*map(str, one["loc"]), one["msg"]]) for one in error.errors())
+            raise RunError(f"--task-args {name}: {problems}. A part has {', '.join(Options.model_fields)}") from error
+        PARTS[name] = read_part(loader, name, checked, eval_size // len(parts))
+    are_agents = {part.file.is_agent for part in PARTS.values()}
+    require(len(are_agents) == 1, "the parts of a mixture must all be agents, which have `run`, or none")
+    if are_agents == {True}:
+        del Environment.prompt
+    if not all(part.file.demonstrates for part in PARTS.values()):
+        del Environment.demonstration
+
+
+def generate_rows() -> list[dict[str, Any]]:
+    """Each training row is there at least once. The parts that have too few for their weight repeat theirs."""
+    rows_a_weight = max(len(part.training) / part.weight for part in PARTS.values())
+    counts = [round(rows_a_weight * part.weight) for part in PARTS.values()]
+    require(sum(counts) <= MAX_ROWS, f"these weights need {sum(counts):,} rows: give the lightest part fewer")
+    rows = []
+    for part, count in zip(PARTS.values(), counts, strict=True):
+        shuffled = random.Random(0).sample(part.training, len(part.training))  # a file may be sorted
+        rows += [*part.held_out, *itertools.islice(itertools.cycle(shuffled), count)]
+    return rows
+
+
+def held_out_rows(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    held_out = {stable_text(row) for part in PARTS.values() for row in part.held_out}
+    return [row for row in rows if stable_text(row) in held_out]
+
+
+class Environment:
+    """Any member that it lacks is the part's."""
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        name = row.pop(COLUMN, None)
+        if name not in PARTS:
+            raise UnusableRow(f"its {COLUMN!r} is none of {', '.join(PARTS)}")
+        vars(self).update(part_name=name, row_text=stable_text(row), part_env=PARTS[name].file.environment(row))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.part_env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.part_env, name, value)
+
+    def prompt(self) -> Any:
+        return self.part_env.prompt()
+
+    def demonstration(self) -> Any:
+        return self.part_env.demonstration()
+
+    def split_key(self) -> str:
+        """Each part has been split by its own rule. What is left is a row that two parts share."""
+        return self.row_text
+
+    def metrics(self, episode: Episode) -> Awaitable[dict[str, Any]]:
+        own_metrics = optional(self.part_env, "metrics")
+        result = own_metrics(**wanted_by(own_metrics, episode=episode)) if own_metrics else {}
+
+        async def named() -> dict[str, Any]:
+            numbers = await awaited(result) | {"reward": episode.reward, "accuracy": episode.correct}
+            return {f"{self.part_name}/{name}": value for name, value in numbers.items()}
+
+        return named()
+
+
+def grade_group(envs: list[Environment], transcripts: list[Any]) -> Any:
+    own_grade_group = PARTS[envs[0].part_name].file.grade_group
+    return own_grade_group([env.part_env for env in envs], transcripts) if own_grade_group else [0.0] * len(envs)

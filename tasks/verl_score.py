@@ -1,0 +1,83 @@
+"""A `compute_score` of verl, unchanged, on verl's rows. `score` may also map each `data_source` to its function.
+
+accelerate launch grpo_multistep.py --task verl_score --dataset train.parquet --task-args score=my_reward.py
+"""
+
+import asyncio
+import functools
+import numbers
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from runtime.chat.row_meaning import check_text_only
+from tasks.adapting import awaited, find, try_a_reply
+from tasks.contract import Loader, Task
+from tasks.maths import read_prompt
+from utils.chat import Message
+from utils.data import UnusableRow, text_cell
+from utils.episodes import Episode
+from utils.errors import require
+
+FUNCTIONS: dict[str | None, Callable[..., Any]] = {}  # by data source; one for all of them is under None
+
+
+def configure(loader: Loader, score: Any, reward_kwargs: dict[str, Any] | None = None) -> None:
+    for source, name in (score if isinstance(score, dict) else {None: score}).items():
+        function = find(loader, name, "compute_score")
+        require(callable(function), f"--task-args score: {name} is not a function")
+        FUNCTIONS[source] = functools.partial(function, **reward_kwargs or {})
+
+
+def check_at_start(tasks: list[Task]) -> None:
+    for task in {task.row["data_source"]: task for task in tasks if "data_source" in task.row}.values():
+        try_a_reply(task)
+
+
+class Environment:
+    def __init__(self, row: dict[str, Any]) -> None:
+        check_text_only(row)
+        self.messages, self.source = read_prompt(row, "prompt"), text_cell(row, "data_source")
+        if None not in FUNCTIONS and self.source not in FUNCTIONS:
+            raise UnusableRow(f"--task-args score has no function for the data source {self.source!r}")
+        if not isinstance(row["reward_model"], dict) or "ground_truth" not in row["reward_model"]:
+            raise UnusableRow("'reward_model' has no 'ground_truth'")
+        self.ground_truth, self.extra_info = row["reward_model"]["ground_truth"], row.get("extra_info") or {}
+        self.result: dict[str, Any] = {}
+        self.correct = False
+
+    def prompt(self) -> list[Message]:
+        return self.messages
+
+    def compute_score(self, reply: str) -> Any:
+        function = FUNCTIONS.get(self.source) or FUNCTIONS[None]
+        row = {"data_source": self.source, "ground_truth": self.ground_truth, "extra_info": self.extra_info}
+        return function(solution_str=reply, **row)
+
+    async def grade(self, result: Any) -> Any:
+        """Of a dictionary only `score` is the reward, where our own contract would sum it."""
+        result = await awaited(result)
+        self.result = result if isinstance(result, dict) else {"score": result}
+        require("score" in self.result, f"compute_score returned a dictionary without 'score': {result!r}")
+        verdict = self.result.get("acc", self.result["score"])
+        self.correct = verdict is not None and float(verdict) >= 1
+        return self.result["score"]
+
+    def metrics(self, episode: Episode) -> dict[str, Any]:
+        """What is no number, such as DAPO's `pred`, goes into samples.jsonl."""
+        logged = {f"{self.source}/reward": episode.reward, f"{self.source}/accuracy": episode.correct}
+        for name, value in self.result.items():
+            if isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0:  # such as numpy's booleans
+                logged[name] = value
+            else:
+                episode.info.setdefault("extra", {})[name] = str(value)
+        return logged
+
+
+def grade_group(envs: list[Environment], transcripts: list[list[Message]]) -> Awaitable[list[Any]]:
+    """In the main thread, since many of verl's scorers set alarms."""
+    results = [env.compute_score(messages[-1]["content"]) for env, messages in zip(envs, transcripts, strict=True)]
+
+    async def all_grades() -> list[Any]:
+        return await asyncio.gather(*map(Environment.grade, envs, results))
+
+    return all_grades()

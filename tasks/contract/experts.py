@@ -21,7 +21,7 @@ from utils.sources import Source
 class Expert(NamedTuple):
     rows: list[Row]  # one, unless an agent has rewritten its history
     task: Task | None = None  # the problem that it solves, where that is known
-    replies: tuple[Message, ...] = ()
+    replies: tuple[Message, ...] = ()  # none where they are the task's own demonstration
 
 
 class Experts:
@@ -62,7 +62,7 @@ class Experts:
             raise UnusableRow(f"its demonstration failed: {error.cause!r}"[:200]) from error
         if not episode.turns:
             raise UnusableRow("its demonstration is empty")
-        return Expert([self._fitting(row.tokens, row.trained) for row in episode.rows()])
+        return Expert([self._fitting(row.tokens, row.trained) for row in episode.rows()], task)
 
     def _from_data(self, row: DataRow) -> Expert:
         row_meaning.check_demonstration(row)

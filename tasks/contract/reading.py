@@ -195,12 +195,12 @@ def _check_demonstrations(tasks: list[Task]) -> None:
     if not tasks[0].file.demonstrates:
         return
     sample = random.Random(0).sample(tasks, min(len(tasks), DEMONSTRATIONS_CHECKED))
-    if missed := missed_rewards([(task, None) for task in sample]):
+    if missed := missed_rewards([(task, ()) for task in sample]):
         share = f"{len(missed)} of {len(sample)} sampled reference answers ({len(missed) / len(sample):.0%})"
         say(f"warning: {share} would not earn the full reward, such as {missed[0]}")
 
 
-def missed_rewards(attempts: Iterable[tuple[Task, Sequence[Message] | None]]) -> list[str]:
+def missed_rewards(attempts: Iterable[tuple[Task, Sequence[Message]]]) -> list[str]:
     """How each attempt ends that is not correct. One without replies is the task's own demonstration."""
     missed = []
     for task, replies in attempts:

@@ -6,7 +6,7 @@ import copy
 import inspect
 import json
 import re
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -164,7 +164,7 @@ class Task:
         scheduler.wait(scheduler.submit(play(episode)))
         return episode
 
-    def demonstrate(self, replies: Iterable[Message] | None = None) -> Episode:
+    def demonstrate(self, replies: Sequence[Message] = ()) -> Episode:
         """Those replies, or else the file's `demonstration()`, played and graded."""
         return self.play_written(lambda own: replies or own.demonstration(), graded=True)
 

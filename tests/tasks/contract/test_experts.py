@@ -49,7 +49,7 @@ def test_each_format_gives_the_tokens_of_the_tasks_own_episode(tiny, tmp_path, m
     (played,) = chord.Task(tasks[0].file, ROW).demonstrate().rows()
     assert [(row.tokens, row.trained) for row in experts] == [(played.tokens, played.trained)] * 4
     output = capsys.readouterr().out
-    assert "0 of 1 sampled expert rows would not earn" in output and "in 1: it holds no conversation" in output
+    assert "0 of 2 sampled expert rows would not earn" in output and "in 1: it holds no conversation" in output
 
 
 def test_rows_that_miss_the_reward_are_counted_and_held_out_ones_are_skipped(chat, tmp_path, capsys):

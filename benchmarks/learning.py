@@ -13,7 +13,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.lib.record import ROOT, launch, provenance, report
+from benchmarks.lib.record import RUNS, launch, provenance, report
 from cleanrft.runs import read_metrics
 from utils.lifetime import run_program
 from utils.run import Stopwatch
@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--launch", default="cpu", help="a launch config in configs/accelerate")
     parser.add_argument("recipe", nargs=argparse.REMAINDER, help="the script and its flags")
     args = parser.parse_args()
-    result, folder = provenance(), ROOT / "runs" / args.save
+    result, folder = provenance(), RUNS / args.save
     finished, clock = folder / "benchmark.json", Stopwatch()
     if not finished.exists() or json.loads(finished.read_text())["command"] != result["command"]:
         launch(args.recipe, folder, args.launch)

@@ -15,6 +15,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
+RERUN = "CLEANRFT_RERUN"  # the variable that names a new folder for the runs and the results of a rerun
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROVENANCE = ("command", "commit", "versions", "hardware")
 CURVES = {"demo_transformers": "GRPO", "chord_default": "CHORD", "email_default": "email agent"}
@@ -108,8 +109,12 @@ def table(match: re.Match[str]) -> str:
         rows = list(rules(match[3]))
     else:
         rows = [row for name in match[3].split() for row in KINDS[match[2]](load(name))]
+    return f"{match[1]}\n{as_markdown(rows)}\n<!-- end -->"
+
+
+def as_markdown(rows: list[dict[str, str]]) -> str:
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
-    return match[1] + "\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n<!-- end -->"
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def rebuilt(page: Path) -> str:

@@ -12,7 +12,6 @@ from cleanrft import curves
 from cleanrft.runs import Curve
 from utils.errors import require
 
-SEEDS = (0, 1, 2, 3, 4)
 TUNING_SEED = 100
 
 Arms = dict[str, list[Curve]]  # each arm's runs, by seed
@@ -20,6 +19,7 @@ Arms = dict[str, list[Curve]]  # each arm's runs, by seed
 
 @dataclass
 class Options:
+    seeds: tuple[int, ...] = (0, 1, 2, 3, 4)
     pilot: bool = False  # run the tuning seed alone, and score it on the validation tasks
     save: bool = False  # store the result and its figure in benchmarks/results
 
@@ -40,7 +40,7 @@ class Experiment:
     def __init__(self, name: str, script: str, options: Options) -> None:
         require(not (options.pilot and options.save), "a pilot is no result: leave out --save")
         self.name, self.script, self.options = name, script, options
-        self.seeds = (TUNING_SEED,) if options.pilot else SEEDS
+        self.seeds = (TUNING_SEED,) if options.pilot else options.seeds
         self.scored_on = "validation" if options.pilot else "held_out"
         self.result: dict[str, Any] = provenance() | {"facts": {}, "arms": {}, "checks": []}
 

@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import json
+import os
 import resource
 import shlex
 import subprocess
@@ -20,7 +21,8 @@ from typing import Any, Literal
 import psutil
 import torch
 
-from benchmarks.tables import RESULTS, ROOT, rebuild
+from benchmarks import tables
+from benchmarks.tables import RERUN, ROOT, rebuild
 from utils import job
 from utils.errors import require
 from utils.logger import hardware
@@ -28,6 +30,9 @@ from utils.run import Stopwatch
 from utils.sources import Source
 
 DATA = ROOT / "data"
+RUNS = Path(os.environ.get(RERUN, ROOT / "runs"))
+RESULTS = RUNS / "results" if RERUN in os.environ else tables.RESULTS
+RESULTS.mkdir(exist_ok=True)
 
 
 @dataclass
@@ -161,4 +166,5 @@ def report(name: str, result: dict[str, Any], save: bool) -> None:
     print(json.dumps(result), flush=True)
     if save:
         (RESULTS / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
-        rebuild()
+        if RERUN not in os.environ:
+            rebuild()

@@ -24,13 +24,14 @@ import tokenizers
 import torch
 import transformers
 
-from benchmarks.lib.record import ROOT, write_jsonl
+from benchmarks.lib import record
+from benchmarks.lib.record import write_jsonl
 from cleanrft.runs import Curve, read_metrics
 from utils import job
 from utils.chat import Message
 from utils.config import parse_args
 
-RUNS = ROOT / "runs" / "benchmarks"
+RUNS = record.RUNS / "benchmarks"
 FINISHED = "finished.json"
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"

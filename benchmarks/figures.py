@@ -1,0 +1,150 @@
+"""Each published figure, with the claim that a rerun must bear out. Its commands are those of its stored results."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.tables import PROVENANCE, Result
+
+Check = Callable[[list[Result]], bool]
+
+
+class Figure(NamedTuple):
+    claim: str
+    holds: Check
+    results: str  # their names in benchmarks/results
+    tables: str  # the functions of tables.py that show them
+    minutes: int
+    small: str = ""  # flags for the smallest size, if that is less
+    needs: str = ""
+
+
+def scores(result: Result) -> list[float]:
+    return list(result["eval/accuracy"].values())
+
+
+def gains(points: float) -> Check:
+    return lambda results: all(100 * (scores(result)[-1] - scores(result)[0]) >= points for result in results)
+
+
+def chord_beats_grpo(results: list[Result]) -> bool:
+    chord = [scores(result) for result in results if "mix_chord.py" in result["command"]]
+    grpo = [scores(result) for result in results if "grpo_multistep.py" in result["command"]]
+    return all(own[0] < 0.1 and own[-1] > 0.6 for own in chord) and all(max(own) < 0.3 for own in grpo)
+
+
+def passes_its_checks(results: list[Result]) -> bool:
+    return all(check["holds"] for result in results for check in result["checks"] if check["kind"] != "control")
+
+
+def learning(claim: str, holds: Check, results: str, minutes: int, needs: str = "", small: str = "") -> Figure:
+    return Figure(claim, holds, results, "learning", minutes, small or "--total-steps 1 --eval-size 4", needs)
+
+
+def experiment(claim: str, result: str, minutes: int, needs: str = "") -> Figure:
+    return Figure(claim, passes_its_checks, result, "arms checks", minutes, "--seeds 0", needs)
+
+
+def speed(workload: str, ratio: float, minutes: int, needs: str) -> Figure:
+    claim = f"A step of `{workload}` is {ratio:g} times as fast as TRL's with its defaults, or more."
+    small = "--steps 1 --prompts 1"
+    return Figure(claim, lambda runs: runs[0]["speedup"] >= ratio, f"speed_{workload}", "speed", minutes, small, needs)
+
+
+def column(name: str, holds: Callable[[list[float]], bool]) -> Check:
+    """A check of one column of a table of cases."""
+    return lambda results: holds([case[name] for key, case in results[0].items() if key not in PROVENANCE])
+
+
+FIGURES = {
+    "demo": learning("`make demo` gains 50 points.", gains(50), "demo_seed_0 demo_seed_1 demo_seed_2", 9),
+    "chord": learning("CHORD's demo gains 50 points.", gains(50), "chord_default", 8),
+    "parcels": learning(
+        "On a task of two calls, CHORD goes from under 10% to over 60%, and GRPO stays under 30%.",
+        chord_beats_grpo,
+        " ".join(f"parcels_{method}_{seed}" for method in ("chord", "grpo") for seed in range(3)),
+        minutes=20,
+    ),
+    "bots": learning("BOTS's demo gains 10 points.", gains(10), "bots_default", 7),
+    "email": learning("The email demo gains 15 points over its warm start.", gains(15), "email_default", 20, "vLLM"),
+    "selfplay": learning(
+        "The self-play demo gains 10 points over its warm start.",
+        gains(10),
+        "selfplay_default",
+        minutes=27,
+        small="--rounds 0 --warm-start-steps 1 --eval-size 4",
+    ),
+    "sft": learning(
+        "SFT's demo ends with a held-out loss under 0.5.",
+        lambda results: all(list(result["eval/loss"].values())[-1] < 0.5 for result in results),
+        "sft_default",
+        minutes=4,
+    ),
+    "libraries": learning(
+        "GRPO gains 15 points on a task of reasoning-gym, and on one of gymnasium.",
+        gains(15),
+        "task_reasoning task_frozen_lake",
+        minutes=9,
+        needs="vLLM, cleanrft[tasks]",
+    ),
+    "bots_methods": experiment("BOTS beats random selection in a mostly hopeless pool.", "bots_methods", 8),
+    "chord_methods": experiment("CHORD-mu beats both GRPO and SFT.", "chord_methods", 23),
+    "email_methods": experiment("REC's clip keeps stale training from collapsing.", "email_methods", 19),
+    "selfplay_methods": experiment("Paid for hardness, the generator poses harder tasks.", "selfplay_methods", 19),
+    "trl_curves": experiment("Our GRPO learns as TRL's does.", "trl_curves", 12, "trl"),
+    "speed_short": speed("short", 1.7, 13, "vLLM, trl, GSM8K in data/"),
+    "speed_tools": speed("tools", 5, 25, "vLLM, trl, BFCL in data/, 18 GB of memory"),
+    "speed_turns": speed("turns", 3, 6, "vLLM, trl"),
+    "speed_sft": speed("sft", 1.4, 5, "trl, OASST in data/"),
+    "memory": Figure(
+        "A long sequence takes less memory than one copy of its logits.",
+        lambda results: (long := list(results[0].values())[-1])["chain"] < long["one copy of all logits"],
+        "memory",
+        "cases",
+        minutes=5,
+        small="--tokens 200",
+    ),
+    "host_work": Figure(
+        "Packing 768 episodes of 24,000 tokens takes under 10 s.",
+        column("seconds", lambda seconds: seconds[-1] < 10),
+        "host_work",
+        "cases",
+        minutes=1,
+    ),
+    "task_rows": Figure(
+        "The check at the start takes under 0.5 ms a row.",
+        column("ms a row", lambda times: times[-1] < 0.5),
+        "task_rows",
+        "cases",
+        minutes=1,
+        small="--rows 20",
+    ),
+    "slow_tools": Figure(
+        "32 episodes that each wait 2 s for tools take under 3 s.",
+        column("rollout seconds", lambda seconds: seconds[-1] < 3),
+        "slow_tools",
+        "cases",
+        minutes=1,
+    ),
+    "many_agents": Figure(
+        "512 episodes that wait, agents too, use under 5% of a core.",
+        column("per cent of a core while they wait", lambda shares: max(shares) < 5),
+        "many_agents",
+        "cases",
+        minutes=1,
+    ),
+    "failing_episodes": Figure(
+        "Over 200 steps, failing episodes leave no descriptor open.",
+        column("descriptors", lambda counts: counts[-1] <= counts[0]),
+        "failing_episodes",
+        "cases",
+        minutes=3,
+    ),
+    "free_running": Figure(
+        "With slow tools, free-running plays 1.3 times the episodes of lock step, or more.",
+        column("episodes a minute", lambda rates: rates[-1] >= 1.3 * rates[1]),
+        "free_running",
+        "cases",
+        minutes=14,
+        needs="vLLM",
+    ),
+}

@@ -9,8 +9,8 @@ updated from a guess: the policy's place between a weak and a strong model, whos
     p = weak + c (strong - weak), where c is the policy's place between them     Selector.guess
 
 Guesses need `--feature-keys`, which `--measure` can add to a data set. Against grpo_multistep.py, the method is the
-section "Task selection": the feed calls `select`, the loop `update`. The rest reads and measures pass rates, reports
-pass@k, and leaves out DAPO's filter of groups.
+section "Task selection": the feed calls `select`, the loop `update`. The rest reads and measures pass rates, and
+leaves out DAPO's filter of groups.
 
     accelerate launch bots_selector.py
     accelerate launch bots_selector.py --config configs/bots_selector/standard.yaml --dataset problems.jsonl
@@ -25,9 +25,9 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from runtime import adapters
 from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
-from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
+from runtime.engine import client, colocated, evaluation, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.contract import Task, load_task_file, read_tasks, split_tasks
@@ -46,7 +46,7 @@ from utils.config import parse_args
 from utils.data import DataRow, text_cell
 from utils.episodes import Episode, Request, Row, first_sampled, gather_groups, graded, own_groups
 from utils.errors import require
-from utils.flags import NAMES_DATA, Beta, DualClip, GroupSize, Share, TaskName, Temperature
+from utils.flags import Beta, DualClip, GroupSize, Share, TaskName, Temperature
 from utils.job import progress, say
 from utils.logger import claim_folder
 from utils.run import Run, follow_schedule
@@ -56,7 +56,7 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 
 
 @dataclass
-class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, flags.RLFlags):
+class Args(flags.TaskFlags, flags.OverlapFlags, flags.EvaluationFlags, flags.RLFlags):
     """GRPO with Bayesian task selection. With no flags, a small model picks from built-in arithmetic."""
 
     selector: Literal["bots", "random", "easy-to-hard"] = "bots"  # how a step's tasks are chosen
@@ -70,12 +70,9 @@ class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, flags.RLFlags)
     feature_keys: tuple[str, str] | None = None  # columns with the pass rates of a weak and a strong model, in order
     measure: str | None = None  # do not train: copy the tasks to pass_rates.jsonl, with pass rates in this column
 
-    eval_sets: Annotated[tuple[str, ...], NAMES_DATA] = ()  # evaluation sets, each as name=source
-    eval_samples: PositiveInt = 4  # the k of avg@k and pass@k: episodes of each evaluation task; 1 is greedy
-
     tasks_per_step: PositiveInt = 8  # tasks in a step, over all ranks
     group_size: GroupSize = 8  # episodes of each task; at least 2
-    temperature: Temperature = 1.0  # sampling temperature, in evaluation too unless --eval-samples is 1
+    temperature: Temperature = 1.0  # sampling temperature in training
     max_response_tokens: PositiveInt = 1024  # most tokens sampled in one turn
     max_episode_tokens: PositiveInt | None = None  # most tokens sampled in all turns (default: what the context holds)
     max_turns: PositiveInt = 8  # most replies in one episode
@@ -103,6 +100,7 @@ class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, flags.RLFlags)
     demo = "configs/bots_selector/demo.yaml"  # taken by a run that is given no task, data or preset
     output_dir: str = "runs/bots_selector"
     task: TaskName = "maths"
+    eval_samples: PositiveInt = 4
 
 
 def resolve_args(args: Args) -> None:
@@ -124,7 +122,7 @@ def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], dict[str, list[Task]
     if args.measure:
         return tasks, {}
     check_rates(args, tasks)
-    tasks, eval_sets = split_tasks(args, tasks, args.eval_sets)
+    tasks, eval_sets = split_tasks(args, tasks)
     require(len(tasks) >= args.tasks_per_step, f"{len(tasks)} tasks are left to train on: lower --tasks-per-step")
     return tasks, eval_sets
 
@@ -392,19 +390,19 @@ async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample:
         episode.correct = await env.is_correct()
 
 
-async def play_group(args: Args, engine: Engine, task: Task, group: int, greedy: bool) -> list[Episode]:
-    temperature = 0.0 if greedy else args.temperature
-    episodes = [Episode(group) for _ in range(1 if greedy else args.group_size)]
+async def play_group(args: Args, engine: Engine, task: Task, group: int, evaluates: bool) -> list[Episode]:
+    temperature = args.evaluation_temperature(args.temperature) if evaluates else args.temperature
+    episodes = [Episode(group) for _ in range(args.eval_samples if evaluates else args.group_size)]
     plays = [play(args, engine, task, episode, sample, temperature) for sample, episode in enumerate(episodes)]
     await engine.play_all(plays, args.concurrency)
     await task.grade_group(episodes)  # if the task file has a function of that name
     return episodes
 
 
-def rollout(args: Args, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> scheduler.Batch:
+def rollout(args: Args, engine: Engine, tasks: dict[int, Task], evaluates: bool = False) -> scheduler.Batch:
     """Start to play this rank's share of `tasks`, which are keyed by the number of their group."""
     groups = own_groups(list(tasks), args.rollout)
-    return scheduler.start_batch(args, [play_group(args, engine, tasks[group], group, greedy) for group in groups])
+    return scheduler.start_batch(args, [play_group(args, engine, tasks[group], group, evaluates) for group in groups])
 
 
 # ---- Advantage and loss ----
@@ -552,22 +550,6 @@ def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[
     return found | {"reward/failures": found["episodes/failed"]}
 
 
-def evaluate(args: Args, engine: Engine, sets: dict[str, list[Task]]) -> tuple[dict[str, float], list[Episode]]:
-    """avg@k and pass@k of each set. An episode that failed counts as wrong."""
-    k = args.eval_samples
-    scores, groups = {}, []
-    for name, tasks in sets.items():
-        batch = rollout(replace(args, group_size=k), engine, dict(enumerate(tasks)), greedy=k == 1)
-        own = gather_groups(scheduler.wait(batch))
-        scores[f"eval/{name}/avg@{k}"] = statistics.fmean(episode.correct for group in own for episode in group)
-        scores[f"eval/{name}/pass@{k}"] = statistics.fmean(any(episode.correct for episode in group) for group in own)
-        groups += own
-    scores |= metrics.eval_metrics([episode for group in groups for episode in group])
-    scores["eval/accuracy"] = statistics.fmean(scores[f"eval/{name}/avg@{k}"] for name in sets)
-    scores["eval/n"] = len(groups)
-    return scores, [group[0] for group in groups]
-
-
 def measure(args: Args, chat: Chat, tasks: list[Task], column: str) -> None:
     """Copy each task's row, with the share of `group_size` episodes that pass; null where none could be graded."""
     path = claim_folder(args.output_dir, resume=False) / "pass_rates.jsonl"
@@ -627,10 +609,11 @@ def main(args: Args) -> None:
     feed = feeds.open_feed(
         args, run, engine, policy, tasks, lambda batch: rollout(args, engine, batch), selector.select
     )
+    evaluator = evaluation.Evaluator(args, run, eval_sets, lambda batch: rollout(args, engine, batch, evaluates=True))
     alarms = health.Alarms(args, run, least_lag=int(args.overlap))
     if not run.resumed:
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, engine, eval_sets))
+            run.record_evaluation(*evaluator.evaluate())
         run.log()
 
     feedback = []  # batches that the selector has yet to see
@@ -662,7 +645,7 @@ def main(args: Args) -> None:
         run.stop_clock()  # time/step leaves out what follows
 
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, engine, eval_sets))
+            run.record_evaluation(*evaluator.evaluate())
         run.log()
         alarms.warn_if_stuck()
         alarms.stop_if_broken()

@@ -39,7 +39,7 @@ from runtime import adapters
 from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
 from runtime.chat.tool_formats import hermes_format
-from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
+from runtime.engine import client, colocated, evaluation, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.contract import Limits, Task, TaskFile, load_task_file, read_tasks, split_tasks
@@ -51,7 +51,7 @@ from utils import checkpoint, flags, health, job, lifetime, metrics
 from utils.chat import Message
 from utils.config import parse_args
 from utils.data import text_cell
-from utils.episodes import Episode, Request, Row, gather_groups, graded, own_groups
+from utils.episodes import Episode, Request, Row, graded, own_groups
 from utils.errors import RunError, require
 from utils.flags import Beta, DataName, GroupSize, TaskName, Temperature
 from utils.job import say
@@ -66,7 +66,7 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 
 
 @dataclass
-class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, JudgedFlags):
+class Args(flags.TaskFlags, flags.OverlapFlags, flags.EvaluationFlags, JudgedFlags):
     """An email search agent, trained off-policy. With no flags, a small model learns a generated mailbox."""
 
     mailbox: DataName = None  # mbox, Maildir, folder of messages, table, Hub id or built .db (default: generated)
@@ -81,7 +81,7 @@ class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, JudgedFlags):
 
     tasks_per_step: PositiveInt = 8  # tasks in a step, over all ranks
     group_size: GroupSize = 8  # episodes of each task; at least 2
-    temperature: Temperature = 1.0  # sampling temperature in training; evaluation is greedy
+    temperature: Temperature = 1.0  # sampling temperature in training
     max_response_tokens: PositiveInt = 1024  # most tokens sampled in one turn
     max_episode_tokens: PositiveInt | None = None  # most tokens sampled in all turns (default: what the context holds)
     max_observation_tokens: PositiveInt = 1024  # longer mails and results are cut, as are those that would not fit
@@ -134,7 +134,8 @@ def resolve_args(args: Args) -> None:
     elif args.mailbox:
         require(args.dataset or args.inspect, "--mailbox needs a --dataset of questions about it")
     else:
-        require(not args.dataset and not args.eval_dataset, "--dataset needs the --mailbox that it asks about")
+        has_questions = args.dataset or args.eval_dataset or args.eval_sets
+        require(not has_questions, "--dataset needs the --mailbox that it asks about")
     check_judge_flags(args)
     if args.total_steps == 0 and args.warm_start_steps:
         say("note: the warm start trains before step 0; to evaluate --model itself, add --warm-start-steps 0")
@@ -245,12 +246,13 @@ def load_other_task(args: Args, chat: Chat) -> TaskFile:
     return file
 
 
-def load_tasks(args: Args, file: TaskFile) -> tuple[list[Task], list[Task]]:
-    """Training and evaluation tasks."""
+def load_tasks(args: Args, file: TaskFile) -> tuple[list[Task], dict[str, list[Task]]]:
+    """Training tasks, and the evaluation sets by name."""
     tasks, eval_sets = split_tasks(args, read_tasks(args, file))
     if args.task == MAIL and not args.judge_model:
-        questions.require_matchable([text_cell(task.own_row(), "answer") for task in tasks + eval_sets["default"]])
-    return tasks, eval_sets["default"]
+        all_tasks = [task for own in (tasks, *eval_sets.values()) for task in own]
+        questions.require_matchable([text_cell(task.own_row(), "answer") for task in all_tasks])
+    return tasks, eval_sets
 
 
 # ---- The policy and the engine ----
@@ -387,19 +389,19 @@ async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample:
         episode.correct = await env.is_correct()
 
 
-async def play_group(args: Args, engine: Engine, task: Task, group: int, greedy: bool) -> list[Episode]:
-    temperature = 0.0 if greedy else args.temperature
-    episodes = [Episode(group) for _ in range(1 if greedy else args.group_size)]
+async def play_group(args: Args, engine: Engine, task: Task, group: int, evaluates: bool) -> list[Episode]:
+    temperature = args.evaluation_temperature(args.temperature) if evaluates else args.temperature
+    episodes = [Episode(group) for _ in range(args.eval_samples if evaluates else args.group_size)]
     plays = [play(args, engine, task, episode, sample, temperature) for sample, episode in enumerate(episodes)]
     await engine.play_all(plays, args.concurrency)
     await task.grade_group(episodes)  # if the task file has a function of that name
     return episodes
 
 
-def rollout(args: Args, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> scheduler.Batch:
+def rollout(args: Args, engine: Engine, tasks: dict[int, Task], evaluates: bool = False) -> scheduler.Batch:
     """Start to play this rank's share of `tasks`, which are keyed by the number of their group."""
     groups = own_groups(list(tasks), args.rollout)
-    return scheduler.start_batch(args, [play_group(args, engine, tasks[group], group, greedy) for group in groups])
+    return scheduler.start_batch(args, [play_group(args, engine, tasks[group], group, evaluates) for group in groups])
 
 
 # ---- Advantage, replay and loss ----
@@ -446,7 +448,7 @@ def as_items(args: Args, groups: list[list[Episode]]) -> list[Item]:
     for episode, advantage in compute_advantages(args, groups):
         version = min(turn.version for turn in episode.turns)
         item = items.setdefault(episode.group, Item([], [], version))
-        item.episodes.append(replace(episode, messages=[]))  # the loss needs only tokens
+        item.episodes.append(replace(episode, messages=[], tools=[]))  # the loss needs only tokens
         item.advantages.append(advantage)
         item.version = min(item.version, version)
     return list(items.values())
@@ -603,14 +605,13 @@ def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[
     return found | (questions.outcome_metrics("reward", episodes) if args.task == MAIL else {})
 
 
-def evaluate(args: Args, engine: Engine, tasks: list[Task]) -> tuple[dict[str, float], list[Episode]]:
-    groups = gather_groups(scheduler.wait(rollout(args, engine, dict(enumerate(tasks)), greedy=True)))
-    episodes = [group[0] for group in groups]
-    if judge_outage(episodes):
-        return {}, episodes
-    scores = metrics.eval_metrics(episodes) | (questions.outcome_metrics("eval", episodes) if args.task == MAIL else {})
+def evaluate(args: Args, run: Run, evaluator: evaluation.Evaluator) -> None:
+    """The evaluation of every recipe, with the share of each outcome."""
+    scores, episodes, examples = evaluator.evaluate()
+    if args.task == MAIL:
+        scores = questions.outcome_metrics("eval", episodes) | scores
     scores["eval/turns"] = statistics.fmean(len(episode.turns) for episode in episodes)
-    return scores, episodes
+    run.record_evaluation({} if judge_outage(episodes) else scores, episodes, examples)
 
 
 # ---- The loop ----
@@ -622,7 +623,7 @@ def main(args: Args) -> None:
     mailbox, file = load_mail(args, chat) if args.task == MAIL else (None, load_other_task(args, chat))
     if args.mailbox and not args.dataset:  # --inspect has only the mail to show
         return
-    tasks, eval_tasks = load_tasks(args, file)
+    tasks, eval_sets = load_tasks(args, file)
     if args.inspect:
         for task in tasks[:2]:
             task.show()
@@ -667,10 +668,11 @@ def main(args: Args) -> None:
                 save()
             raise RunError(f"the judge is down after step {run.step}: {cause}")
 
+    evaluator = evaluation.Evaluator(args, run, eval_sets, lambda batch: rollout(args, engine, batch, evaluates=True))
     alarms = health.Alarms(args, run, least_lag=int(args.overlap))
     if not run.resumed:
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, engine, eval_tasks))
+            evaluate(args, run, evaluator)
         run.log()
         stop_without_judge(run.evaluated)
 
@@ -700,7 +702,7 @@ def main(args: Args) -> None:
         run.stop_clock()  # time/step leaves out what follows
 
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, engine, eval_tasks))
+            evaluate(args, run, evaluator)
         run.log()
         alarms.warn_if_stuck()
         alarms.stop_if_broken()

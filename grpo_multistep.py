@@ -30,13 +30,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from runtime import adapters
 from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
-from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
+from runtime.engine import client, colocated, evaluation, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.contract import Task, load_task_file, read_tasks, split_tasks
 from utils import checkpoint, flags, health, job, lifetime, metrics
 from utils.config import parse_args
-from utils.episodes import Episode, Request, Row, first_sampled, gather_groups, graded, own_groups
+from utils.episodes import Episode, Request, Row, first_sampled, graded, own_groups
 from utils.errors import require
 from utils.flags import Beta, DualClip, GroupSize, Temperature
 from utils.run import Run, follow_schedule
@@ -46,12 +46,12 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 
 
 @dataclass
-class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, flags.RLFlags):
+class Args(flags.TaskFlags, flags.OverlapFlags, flags.EvaluationFlags, flags.RLFlags):
     """Multi-step GRPO on a task file. With no flags, a small model learns to use a calculator."""
 
     tasks_per_step: PositiveInt = 8  # tasks in a step, over all ranks
     group_size: GroupSize = 8  # episodes of each task; at least 2
-    temperature: Temperature = 1.0  # sampling temperature in training; evaluation is greedy
+    temperature: Temperature = 1.0  # sampling temperature in training
     max_response_tokens: PositiveInt = 1024  # most tokens sampled in one turn
     max_episode_tokens: PositiveInt | None = None  # most tokens sampled in all turns (default: what the context holds)
     max_turns: PositiveInt = 8  # most replies in one episode
@@ -90,11 +90,10 @@ def resolve_args(args: Args) -> None:
     resolve.check_overlap(args, args.rollout, args.sync_interval)
 
 
-def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], list[Task]]:
-    """Training and evaluation tasks. The prompts, tools and reward are in the file that `--task` names."""
+def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], dict[str, list[Task]]]:
+    """Training tasks, and the evaluation sets by name. The prompts, tools and reward are in the file of `--task`."""
     file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
-    tasks, eval_sets = split_tasks(args, read_tasks(args, file))
-    return tasks, eval_sets["default"]
+    return split_tasks(args, read_tasks(args, file))
 
 
 # ---- The policy and the engine ----
@@ -234,19 +233,19 @@ async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample:
         episode.correct = await env.is_correct()
 
 
-async def play_group(args: Args, engine: Engine, task: Task, group: int, greedy: bool) -> list[Episode]:
-    temperature = 0.0 if greedy else args.temperature
-    episodes = [Episode(group) for _ in range(1 if greedy else args.group_size)]
+async def play_group(args: Args, engine: Engine, task: Task, group: int, evaluates: bool) -> list[Episode]:
+    temperature = args.evaluation_temperature(args.temperature) if evaluates else args.temperature
+    episodes = [Episode(group) for _ in range(args.eval_samples if evaluates else args.group_size)]
     plays = [play(args, engine, task, episode, sample, temperature) for sample, episode in enumerate(episodes)]
     await engine.play_all(plays, args.concurrency)
     await task.grade_group(episodes)  # if the task file has a function of that name
     return episodes
 
 
-def rollout(args: Args, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> scheduler.Batch:
+def rollout(args: Args, engine: Engine, tasks: dict[int, Task], evaluates: bool = False) -> scheduler.Batch:
     """Start to play this rank's share of `tasks`, which are keyed by the number of their group."""
     groups = own_groups(list(tasks), args.rollout)
-    return scheduler.start_batch(args, [play_group(args, engine, tasks[group], group, greedy) for group in groups])
+    return scheduler.start_batch(args, [play_group(args, engine, tasks[group], group, evaluates) for group in groups])
 
 
 # ---- Advantage and loss ----
@@ -403,19 +402,13 @@ def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[
     return metrics.batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
 
 
-def evaluate(args: Args, engine: Engine, tasks: list[Task]) -> tuple[dict[str, float], list[Episode]]:
-    groups = gather_groups(scheduler.wait(rollout(args, engine, dict(enumerate(tasks)), greedy=True)))
-    episodes = [group[0] for group in groups]
-    return metrics.eval_metrics(episodes), episodes
-
-
 # ---- The loop ----
 
 
 def main(args: Args) -> None:
     resolve_args(args)
     chat = load_chat(args)
-    tasks, eval_tasks = load_tasks(args, chat)
+    tasks, eval_sets = load_tasks(args, chat)
     if args.inspect:
         for task in tasks[:2]:
             task.show()
@@ -442,10 +435,11 @@ def main(args: Args) -> None:
     engine = start_engine(args, chat, policy, run.folder)
     sync_weights(args, engine, policy, run.step)
     feed = feeds.open_feed(args, run, engine, policy, tasks, lambda batch: rollout(args, engine, batch))
+    evaluator = evaluation.Evaluator(args, run, eval_sets, lambda batch: rollout(args, engine, batch, evaluates=True))
     alarms = health.Alarms(args, run, least_lag=int(args.overlap))
     if not run.resumed:
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, engine, eval_tasks))
+            run.record_evaluation(*evaluator.evaluate())
         run.log()
 
     while run.next_step():
@@ -471,7 +465,7 @@ def main(args: Args) -> None:
         run.stop_clock()  # time/step leaves out what follows
 
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, engine, eval_tasks))
+            run.record_evaluation(*evaluator.evaluate())
         run.log()
         alarms.warn_if_stuck()
         alarms.stop_if_broken()

@@ -36,13 +36,13 @@ from runtime import adapters
 from runtime.chat import masking
 from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
-from runtime.engine import client, colocated, feeds, resolve, sampler, scheduler, servers
+from runtime.engine import client, colocated, evaluation, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing, ulysses
 from runtime.model.logprobs import TokenLogprobs
 from tasks.contract import Experts, Task, load_task_file, read_tasks, split_tasks
 from utils import checkpoint, flags, health, job, lifetime, metrics
 from utils.config import parse_args
-from utils.episodes import Episode, Request, Row, first_sampled, gather_groups, graded, make_row, own_groups
+from utils.episodes import Episode, Request, Row, first_sampled, graded, make_row, own_groups
 from utils.errors import require
 from utils.flags import Beta, DataName, DualClip, GroupSize, Share, TaskName, Temperature
 from utils.job import say
@@ -53,7 +53,7 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 
 
 @dataclass
-class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, flags.RLFlags):
+class Args(flags.TaskFlags, flags.OverlapFlags, flags.EvaluationFlags, flags.RLFlags):
     """CHORD on a task file. With no flags, a small model learns built-in tools from rewards and demonstrations."""
 
     expert_ratio: Annotated[float, Field(ge=0, lt=1)] = 0.33  # share of a step's rows that are expert rows
@@ -72,7 +72,7 @@ class Args(flags.TaskFlags, flags.OverlapFlags, flags.SplitFlags, flags.RLFlags)
 
     tasks_per_step: PositiveInt = 8  # tasks in a step, over all ranks
     group_size: GroupSize = 8  # episodes of each task; at least 2
-    temperature: Temperature = 1.0  # sampling temperature in training; evaluation is greedy
+    temperature: Temperature = 1.0  # sampling temperature in training
     max_response_tokens: PositiveInt = 1024  # most tokens sampled in one turn
     max_episode_tokens: PositiveInt | None = None  # most tokens sampled in all turns (default: what the context holds)
     max_turns: PositiveInt = 8  # most replies in one episode
@@ -116,15 +116,15 @@ def resolve_args(args: Args) -> None:
 # ---- Tasks and demonstrations ----
 
 
-def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], list[Row], list[Task]]:
-    """Training tasks, expert rows and evaluation tasks. What is split off `--dataset` is the same whatever the seed."""
+def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], list[Row], dict[str, list[Task]]]:
+    """Training tasks, expert rows and evaluation sets. What is split off `--dataset` is the same whatever the seed."""
     options = {"require_think": True} if args.require_think else {}
     file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens, **options)
     tasks = read_tasks(args, file)
     shuffled = random.Random(0).sample(tasks, len(tasks))
     first_tenth = shuffled[: math.ceil(len(tasks) / 10)] if args.eval_choice == "first" else None
     tasks, eval_sets = split_tasks(args, tasks, held_out=first_tenth)
-    eval_tasks = eval_sets["default"]
+    eval_tasks = [task for own in eval_sets.values() for task in own]
     kept = set(map(id, tasks))
     tasks = [task for task in shuffled if id(task) in kept]
 
@@ -134,7 +134,7 @@ def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], list[Row], list[Task
     tasks = [task for task in tasks if task.key not in shown_keys]
     require(tasks, "no task is left to train on once some are split off: add rows, or lower --expert-share")
     say(f"Training on {len(tasks)} tasks and {len(experts)} expert rows")
-    return tasks, experts, eval_tasks
+    return tasks, experts, eval_sets
 
 
 def load_experts(args: Args, experts: Experts, shown: list[Task]) -> list[Row]:
@@ -282,19 +282,19 @@ async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample:
         episode.correct = await env.is_correct()
 
 
-async def play_group(args: Args, engine: Engine, task: Task, group: int, greedy: bool) -> list[Episode]:
-    temperature = 0.0 if greedy else args.temperature
-    episodes = [Episode(group) for _ in range(1 if greedy else args.group_size)]
+async def play_group(args: Args, engine: Engine, task: Task, group: int, evaluates: bool) -> list[Episode]:
+    temperature = args.evaluation_temperature(args.temperature) if evaluates else args.temperature
+    episodes = [Episode(group) for _ in range(args.eval_samples if evaluates else args.group_size)]
     plays = [play(args, engine, task, episode, sample, temperature) for sample, episode in enumerate(episodes)]
     await engine.play_all(plays, args.concurrency)
     await task.grade_group(episodes)  # if the task file has a function of that name
     return episodes
 
 
-def rollout(args: Args, engine: Engine, tasks: dict[int, Task], greedy: bool = False) -> scheduler.Batch:
+def rollout(args: Args, engine: Engine, tasks: dict[int, Task], evaluates: bool = False) -> scheduler.Batch:
     """Start to play this rank's share of `tasks`, which are keyed by the number of their group."""
     groups = own_groups(list(tasks), args.rollout)
-    return scheduler.start_batch(args, [play_group(args, engine, tasks[group], group, greedy) for group in groups])
+    return scheduler.start_batch(args, [play_group(args, engine, tasks[group], group, evaluates) for group in groups])
 
 
 # ---- The mix ----
@@ -500,12 +500,6 @@ def episode_metrics(args: Args, groups: list[list[Episode]], step: int) -> dict[
     return metrics.batch_metrics(groups, step, in_loss=len(compute_advantages(args, groups)))
 
 
-def evaluate(args: Args, engine: Engine, tasks: list[Task]) -> tuple[dict[str, float], list[Episode]]:
-    groups = gather_groups(scheduler.wait(rollout(args, engine, dict(enumerate(tasks)), greedy=True)))
-    episodes = [group[0] for group in groups]
-    return metrics.eval_metrics(episodes), episodes
-
-
 # ---- The loop ----
 
 
@@ -513,7 +507,7 @@ def main(args: Args) -> None:
     resolve_args(args)
     chat = load_chat(args)
     ulysses.check(chat.config, args.sequence_parallel_size, args.inspect)
-    tasks, experts, eval_tasks = load_tasks(args, chat)
+    tasks, experts, eval_sets = load_tasks(args, chat)
     if args.inspect:
         tasks[0].show()
         for row in experts[:2]:
@@ -542,10 +536,11 @@ def main(args: Args) -> None:
     engine = start_engine(args, chat, policy, run.folder)
     sync_weights(args, engine, policy, run.step)
     feed = feeds.open_feed(args, run, engine, policy, tasks, lambda batch: rollout(args, engine, batch))
+    evaluator = evaluation.Evaluator(args, run, eval_sets, lambda batch: rollout(args, engine, batch, evaluates=True))
     alarms = health.Alarms(args, run, least_lag=int(args.overlap))
     if not run.resumed:
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, engine, eval_tasks))
+            run.record_evaluation(*evaluator.evaluate())
         run.log()
 
     while run.next_step():
@@ -573,7 +568,7 @@ def main(args: Args) -> None:
         run.stop_clock()  # time/step leaves out what follows
 
         if run.evaluates:
-            run.record_evaluation(*evaluate(args, engine, eval_tasks))
+            run.record_evaluation(*evaluator.evaluate())
         run.log()
         alarms.warn_if_stuck(learns_without_rewards=bool(shown))
         alarms.stop_if_broken()

@@ -84,7 +84,7 @@ class Args(GeneratorFlags, SwarmFlags, GraphFlags, flags.RLFlags):
 
     tasks_per_step: PositiveInt = 8  # tasks in a step, over all ranks
     group_size: GroupSize = 8  # episodes of each task; at least 2
-    temperature: Temperature = 1.0  # sampling temperature in training; evaluation is greedy
+    temperature: Temperature = 1.0  # sampling temperature in training
     max_response_tokens: PositiveInt = 256  # most tokens sampled in one turn
 
     std_level: Literal["group", "batch", "none"] = "none"  # whose standard deviation divides the advantage
@@ -419,6 +419,7 @@ async def play_swarm(
                 else:
                     episode.truncate("--max-model-len")
         await worker.call(swarm.record, episode)
+        episode.prompt_messages = [message["role"] for message in episode.messages].index("assistant")
 
 
 async def play_group(
@@ -592,6 +593,17 @@ def evaluate(play: Play, tasks: list[Task]) -> tuple[dict[str, float], list[Epis
     by_group = dict(enumerate(tasks))
     episodes = [group[0] for group in grade_answers(by_group, play("greedy answerer", by_group, 1))]
     return records.answerer_metrics(tasks, episodes), episodes
+
+
+def record_evaluation(run: Run, play: Play, tasks: list[Task]) -> dict[str, float]:
+    scores, episodes = evaluate(play, tasks)
+    run.write_episodes([episodes], data_rows(dict(enumerate(tasks))), "default")
+    run.record_evaluation(scores, episodes, examples=episodes)
+    return scores
+
+
+def data_rows(tasks: dict[int, Task]) -> dict[int, dict[str, Any]]:
+    return {group: {"question": task.question, "answer": task.answer} for group, task in tasks.items()}
 
 
 # ---- Scripted play ----
@@ -771,7 +783,7 @@ def main(args: Args) -> None:
     if not run.resumed:
         state |= {"log": {"round": 0}, "pool": None}  # a pool is the number of its round, and programs
         if run.evaluates:
-            run.record_evaluation(*evaluate(players.play, eval_tasks))
+            record_evaluation(run, players.play, eval_tasks)
         run.log()
 
     while run.next_step():
@@ -792,7 +804,8 @@ def main(args: Args) -> None:
 
         if now.role == "generator":
             prompts = generator_prompts(graph, own.tasks_per_step, "step", args.seed, run.step)
-            groups = propose(args, players.play, run.advance(dict(enumerate(prompts, run.cursor))), own.group_size, log)
+            tasks = run.advance(dict(enumerate(prompts, run.cursor)))
+            groups = propose(args, players.play, tasks, own.group_size, log)
             run.record(records.task_metrics(groups))
         else:
             programs = run.take(pool, args.tasks_per_step)
@@ -800,16 +813,15 @@ def main(args: Args) -> None:
             groups = players.play("answerer", tasks, args.group_size)
             grade_answers(tasks, groups, bonus=1 - run.step / len(plan))
             log["answered"].append(statistics.fmean(episode.correct for group in groups for episode in group))
+        if args.keep_episodes:
+            run.write_episodes(groups, data_rows(tasks))
         run.record(follow_schedule(own, players.optimizers[now.role], *steps_of_role(plan, run.step)))
         with run.timed("time/train"):
             run.record(players.train(now.role, groups))
         run.record(episode_metrics(own, groups, run.step), groups, split=now.role)
         run.stop_clock()  # time/step leaves out what follows
 
-        scores: dict[str, float] = {}
-        if run.evaluates:
-            scores, episodes = evaluate(players.play, eval_tasks)
-            run.record_evaluation(scores, episodes)
+        scores = record_evaluation(run, players.play, eval_tasks) if run.evaluates else {}
         if now.ends_round:
             records.summarise_round(log, pool, scores, run.folder, scripted=False)
         run.log()

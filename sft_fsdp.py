@@ -38,7 +38,7 @@ from transformers.initialization import no_init_weights
 from runtime.chat import masking, token_cache
 from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
-from runtime.chat.tool_formats import choose_format
+from runtime.chat.tool_formats import TEXT_INSTRUCTION, choose_format
 from runtime.model import export, forward_check, hardware, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.bookings import generate_conversations
@@ -162,9 +162,11 @@ def prompting(chat: Chat, rows: list[Row]) -> dict[str, Any]:
     texts = [chat.decode(row.tokens) for row in rows]
     end_of_turn = chat.end_of_reply()
     has_tools = any("<tools>\n" in text or "<tool_response>\n" in text for text in texts)
+    was_played = any(TEXT_INSTRUCTION in text for text in texts)  # an RL run has written these tools
+    instruction = TEXT_INSTRUCTION if was_played else ""
     return {
-        "tool_instruction": "" if has_tools and not choose_format(chat).native else None,
-        "joins_results": False,
+        "tool_instruction": instruction if has_tools and not choose_format(chat).native else None,
+        "joins_results": was_played,
         "chats": any(end_of_turn in text for text in texts),
     }
 
@@ -510,8 +512,7 @@ def main(args: Args) -> None:
         max_items=args.max_items(len(train_indices)),
         fixed=["model_revision", "freeze"],
     )
-    if not run.resumed:
-        run.state |= {"strikes": 0, "best_step": None, "best_loss": None}
+    run.state.setdefault("strikes", 0)
     spread_sample = as_rows(examples, train_indices[:: math.ceil(len(train_indices) / 1000)])
     run.state["prompting"] = prompting(chat, spread_sample)  # these two are for `cleanrft export`
     run.state["chat_template_kwargs"] = chat.template_kwargs
@@ -548,17 +549,13 @@ def main(args: Args) -> None:
         run.record(throughput(policy.model, run.metrics, gpu=torch.cuda.get_device_name() if job.ON_GPU else ""))
         run.samples += [{"split": "train", "text": masking.marked(chat, row)} for row in rows[:1]]
 
-        is_best = False
         if run.evaluates and eval_rows:
             run.record(evaluate(args, policy, eval_rows))
-            best_loss = math.inf if run.state["best_loss"] is None else run.state["best_loss"]
-            is_best = run.metrics["eval/loss"] < best_loss  # never for a NaN
-        if is_best:
-            run.state |= {"best_step": run.step, "best_loss": run.metrics["eval/loss"]}
+            run.compete_for_best([-run.metrics["eval/loss"]])
         run.log()
         run.state["strikes"] = health.check_gradient(run.metrics, run.state["strikes"], args.patience)
-        if run.saves or (is_best and args.save_interval):
-            run.save(checkpoint.training_tensors(policy.model, optimizer), best=run.state["best_step"])
+        if run.saves:
+            run.save(checkpoint.training_tensors(policy.model, optimizer))
 
     run.finish()
     final = run.folder / "final"  # the last step; checkpoints/best links to the best

@@ -140,7 +140,7 @@ def main(args: Args) -> None:
     for category, rows in questions.items():
         rows = random.Random(0).sample(rows, min(args.limit or len(rows), len(rows)))
         tasks = [Task(file, as_row(row)) for row in rows]
-        episodes = scheduler.wait(chord.rollout(recipe, engine, dict(enumerate(tasks)), greedy=True))
+        episodes = scheduler.wait(chord.rollout(recipe, engine, dict(enumerate(tasks)), evaluates=True))
         errors = [episode.error for episode in episodes if episode.failed]
         require(not errors, f"{category}: {len(errors)} questions could not be asked: {errors[:1]}")
         calls = [parse_reply(episode.messages[-1]["content"], args.require_think) for episode in episodes]

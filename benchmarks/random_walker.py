@@ -33,7 +33,7 @@ def reaches_goal(task: Any, directions: list[str], turns: int, rng: random.Rando
 def main() -> None:
     result = provenance()
     args = parse_args(grpo.Args, ["--config", str(ROOT / "configs/grpo_multistep/frozen_lake.yaml")])
-    _, maps = grpo.load_tasks(args, Chat(args.model))
+    maps = grpo.load_tasks(args, Chat(args.model))[1]["default"]
     rng = random.Random(0)
     for name, directions in WALKERS.items():
         walks = [reaches_goal(task, directions, args.max_turns, rng) for task in maps * WALKS]

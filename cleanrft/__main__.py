@@ -4,6 +4,7 @@
     cleanrft run [flags of accelerate launch] RECIPE [flags of the recipe]
     cleanrft fetch RECIPE FOLDER [flags]  a preset's public data, as local files
     cleanrft convert FILE                 another trainer's config, as a preset
+    cleanrft eval [flags]                 a model's score on a task, and every episode
     cleanrft report RUN...                a table and curves, over seeds
     cleanrft export CHECKPOINT FOLDER     a Hugging Face model
 
@@ -49,7 +50,8 @@ def run(launcher_flags: list[str], recipe: str, flags: list[str]) -> None:
 
 
 def use_tool(name: str, words: list[str]) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if name != "eval":  # no other tool needs a GPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     sys.path.insert(0, str(TREE))  # the tools import the recipes and their shared code
     from utils.errors import RunError
     from utils.job import printable
@@ -67,8 +69,8 @@ def main() -> None:
         for place, word in enumerate(words):
             if find_script(word):
                 run(words[:place], word, words[place + 1 :])
-    if command in ("convert", "export", "fetch", "report"):
-        use_tool(command, words)
+    if command in ("convert", "eval", "export", "fetch", "report"):
+        use_tool(command, [located(word) for word in words] if command == "eval" else words)
     elif {"-h", "--help"} & {command, *words}:
         print(usage)
     elif command == "copy" and len(words) == 2 and words[0].removesuffix(".py") in RECIPES:

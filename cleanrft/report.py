@@ -2,13 +2,20 @@
 
 import argparse
 import json
-import math
 import statistics
 from pathlib import Path
 from typing import Any
 
 from cleanrft.curves import plot, require_own_picture
 from cleanrft.runs import RunFolder, grouped, read_records, read_run, series
+from cleanrft.scores import (
+    Problem,
+    difference_interval,
+    paired_differences,
+    read_problems,
+    score_interval,
+    wilson_interval,
+)
 from utils.errors import require
 from utils.job import say
 
@@ -39,18 +46,11 @@ def main(words: list[str]) -> None:
     require(not unknown, f"no run has logged {', '.join(unknown)}")
     require_own_picture(options.picture)
     say(as_table([summary(label, members) for label, members in groups.items()]))
+    if len(runs) == 2:
+        show_difference(*runs)
     if metrics := [name for name in options.metrics or PLOTTED if name in logged]:
         plot(options.picture, {label: [run.curve for run in members] for label, members in groups.items()}, metrics)
         say(f"\nThe curves are in {options.picture}")
-
-
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """Where the share would be on all such tasks, at 95% confidence, given it on `count` of them."""
-    z = statistics.NormalDist().inv_cdf(0.975)
-    centre = share + z**2 / (2 * count)
-    half_width = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2))
-    scale = 1 + z**2 / count
-    return max((centre - half_width) / scale, 0), min((centre + half_width) / scale, 1)
 
 
 def with_spread(values: list[float], style: str) -> str:
@@ -75,9 +75,39 @@ def summary(label: str, runs: list[RunFolder]) -> dict[str, str]:
             is_one_set = sum("/avg@" in name for name in curves[0][0]) <= 1  # a mean over sets is no share of tasks
             if metric == "eval/accuracy" and counts and is_one_set:  # seeds share their tasks, and do not narrow it
                 low, high = wilson_interval(statistics.fmean(scores[last]), int(min(counts)))
+                sets = last_evaluation(runs[0]) if len(runs) == 1 else {}
+                if len(sets) == 1:  # several episodes of a task narrow it
+                    low, high = score_interval(*sets.values())
                 row["95% interval"] = f"{low:.0%} to {high:.0%} on {int(min(counts))} tasks"
             break
     return row
+
+
+def last_evaluation(run: RunFolder) -> dict[str, list[Problem]]:
+    """Empty for a run that has kept none, as those of SFT and of earlier releases."""
+    step = max(series([run.curve], "eval/accuracy"), default=None)
+    path = run.path / "eval" / f"step_{step}.jsonl"
+    return read_problems(path) if path.exists() else {}
+
+
+def show_difference(first: RunFolder, second: RunFolder) -> None:
+    """Of their last evaluations, task by task."""
+    before, after = last_evaluation(first), last_evaluation(second)
+    if not (before and after):
+        return
+    rows = []
+    for name in before | after:
+        own_tasks = before.get(name, []), after.get(name, [])
+        differences = paired_differences(*own_tasks)
+        row = {"set": name, "tasks": f"{len(differences)} shared of {len(own_tasks[0])} and {len(own_tasks[1])}"}
+        if differences:
+            low, high = difference_interval(differences)
+            row["better"] = str(sum(difference > 0 for difference in differences))
+            row["worse"] = str(sum(difference < 0 for difference in differences))
+            row["difference"] = f"{100 * statistics.fmean(differences):+.1f} points"
+            row["95% interval"] = f"{100 * low:+.1f} to {100 * high:+.1f}"
+        rows.append(row)
+    say(f"\n{second.path} against {first.path}, paired by task:\n{as_table(rows)}")
 
 
 def as_table(rows: list[dict[str, str]]) -> str:

@@ -174,7 +174,8 @@ def assert_same_run(ours, recorded, script):
         name = path.relative_to(recorded)
         assert_holds(read_jsonl(ours / name), read_jsonl(path), str(name))
     assert_holds(metrics(ours), metrics(recorded), "metrics")
-    assert list(checkpoints(ours)) == list(checkpoints(recorded))
+    evaluated = {step["step"] for step in metrics(ours) if "eval/accuracy" in step}  # a best step is saved besides
+    assert set(checkpoints(recorded)) <= set(checkpoints(ours)) <= set(checkpoints(recorded)) | evaluated
     if script == "bots_selector":
         assert_holds(posterior(ours), posterior(recorded), "posterior")
     if script == "email_agent":

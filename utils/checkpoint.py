@@ -196,6 +196,14 @@ class Checkpoints:
         if self.pending:
             self.pending.result()
 
+    def link_best(self, step: int | None) -> None:
+        link = self.folder / "best"
+        if link.is_dir() and not link.is_symlink():  # a copy of the run has followed the link
+            discard_folder(link)
+        link.unlink(missing_ok=True)
+        if step in self.steps():
+            link.symlink_to(f"step_{step}")
+
     def _publish(self, partial: Path, step: int, contents: dict[str, Any], best: int | None) -> None:
         files = {path.name: path.stat().st_size for path in partial.iterdir()}
         require(files.keys() == contents["checksums"].keys(), f"the files in {partial} are not those that were hashed")
@@ -205,9 +213,7 @@ class Checkpoints:
             file.flush()
             os.fsync(file.fileno())
         replace_folder(partial, self.folder / f"step_{step}")
-        if best is not None:
-            (self.folder / "best").unlink(missing_ok=True)
-            (self.folder / "best").symlink_to(f"step_{best}")
+        self.link_best(best)
         earlier = [other for other in self.steps() if other <= step]  # later ones are damaged, and do not count
         kept = earlier[-self.keep :] if self.keep else earlier
         for old in earlier:

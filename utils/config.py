@@ -39,9 +39,15 @@ def parse_args(cls: type[Args], argv: list[str] | None = None) -> Args:
         _show_help(cls, {name: hidden_flag(name, value) for name, value in preset.items()})
     args = _parse(cls, argv, preset)
 
-    given = preset.keys() | {_flag_name(word.partition("=")[0]) for word in argv if word.startswith("--")}
-    implied = _implied_values(args, given)
+    written = {_flag_name(word.partition("=")[0]) for word in argv if word.startswith("--")}
+    unused = sorted(name for name in written if not _is_offered(cls, name.removeprefix("no_")))
+    require(not unused, f"this command takes no {', '.join('--' + name.replace('_', '-') for name in unused)}")
+    implied = _implied_values(args, preset.keys() | written)
     return _parse(cls, argv, implied | preset) if implied else args
+
+
+def _is_offered(cls: Any, name: str) -> bool:
+    return cls.offered is None or name in cls.offered
 
 
 def _parse(cls: type[Args], argv: list[str], defaults: dict[str, Any]) -> Args:
@@ -101,7 +107,7 @@ def _preset_values(cls: Any, path: str) -> dict[str, Any]:
             value = [value if isinstance(value, str) else json.dumps(value)]
         hidden_flag(name, value)  # before a message can show it
         values[name] = validate(types[name], value, f"{path}: {key}")
-    return values
+    return {name: value for name, value in values.items() if _is_offered(cls, name)}
 
 
 def validate(annotation: Any, value: object, where: str) -> Any:
@@ -120,7 +126,9 @@ def _show_help(cls: Any, preset: dict[str, Any]) -> None:
         declared_in = [base for base in cls.__mro__ if name in vars(base).get("__annotations__", {})]
         comments = [get_field_docstring(base, name, ()) for base in declared_in]
         comment = next((text for text in comments if text), None)
-        boxes[declared_in[-1]].append((name, Annotated[annotation, tyro.conf.arg(help=comment)]))
+        group = declared_in[-1] if declared_in[-1].__name__.endswith("Flags") else cls
+        if _is_offered(cls, name):
+            boxes[group].append((name, Annotated[annotation, tyro.conf.arg(help=comment)]))
 
     page = []  # tyro draws a box for each nested dataclass
     for base, fields in boxes.items():
@@ -188,7 +196,7 @@ def read_preset(path: str) -> dict[Any, Any]:
 
 def settings(args: RunFlags) -> dict[str, Any]:
     """The flags that describe the experiment, as plain JSON values, and without secrets."""
-    values = dataclasses.asdict(args)
+    values = {name: value for name, value in dataclasses.asdict(args).items() if _is_offered(type(args), name)}
     return {name: hidden_flag(name, value) for name, value in values.items() if name not in NOT_SETTINGS}
 
 

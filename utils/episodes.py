@@ -3,7 +3,7 @@
 import itertools
 import math
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from utils import job
@@ -131,6 +131,8 @@ class Episode:
     info: dict[str, Any] = field(default_factory=dict)  # what else a recipe records; it goes into the transcript
     limit: str | None = None  # the flag whose limit truncated it
     correct_by_reward: bool = False  # the task has no `correct` of its own
+    prompt_messages: int = 0  # how many of the messages are the prompt, worked examples included
+    tools: list[dict[str, Any]] = field(default_factory=list)  # the schemas that the prompt offers
 
     def add_turn(self, completion: Completion, text: str) -> None:
         self.turns.append(Turn(len(self.tokens), completion.logprobs, completion.version))
@@ -247,6 +249,22 @@ class Episode:
         reward = None if self.failed else self.reward
         outcome = {"reward": reward, "correct": self.correct, "truncated": self.truncated}
         return {"split": split, "group": self.group, **outcome, **self.info, "messages": self.messages}
+
+    def record(self, split: str, row: Any) -> dict[str, Any]:
+        """The transcript, with all that it takes to train on the episode. docs/evaluation.md has the format."""
+        record = {"tool_counts" if name == "tools" else name: value for name, value in self.transcript(split).items()}
+        sequences = []
+        for tokens, numbers in self._chains():
+            turns = [self.turns[number] for number in numbers]
+            replies = [[turn.start, turn.start + len(turn.logprobs)] for turn in turns]
+            sequences.append({"tokens": tokens[: replies[-1][1]], "replies": replies})
+        prompt = {"row": row, "tools": self.tools, "prompt_messages": self.prompt_messages}
+        return record | prompt | {"sequences": sequences}
+
+    def without_text(self) -> "Episode":
+        """What scores need, in little memory."""
+        turns = [replace(turn, logprobs=[], sequence=None) for turn in self.turns]
+        return replace(self, tokens=[], messages=[], turns=turns)
 
     def __str__(self) -> str:
         """From the prompt's last message on."""

@@ -32,6 +32,7 @@ class RunFlags:
     """Where a run is stored, and how often."""
 
     demo: ClassVar[str | None] = None  # the preset of a run that is given no task, data or preset
+    offered: ClassVar[frozenset[str] | None] = None  # the flags of a program that takes only some; None is all
 
     config: str | None = None  # YAML or JSON preset of these flags; a flag beats the preset
     output_dir: str = "runs/run"  # folder for metrics, transcripts, checkpoints and the final model
@@ -173,7 +174,21 @@ class OverlapFlags:
 class SplitFlags(DataFlags):
     """Which tasks are evaluated."""
 
+    eval_sets: Annotated[tuple[str, ...], NAMES_DATA] = ()  # further evaluation sets, each as name=source
     eval_choice: Literal["sample", "first"] = "sample"  # the rows to take of an evaluation set above --eval-size
+
+
+@dataclass
+class EvaluationFlags(SplitFlags, EngineFlags):
+    """How the evaluation samples."""
+
+    eval_samples: PositiveInt = 1  # the k of avg@k and pass@k: episodes of each evaluation task
+    eval_temperature: NonNegativeFloat | None = None  # 0 is greedy (default: 0 for one sample, else --temperature)
+
+    def evaluation_temperature(self, training_temperature: float) -> float:
+        if self.eval_temperature is not None:
+            return self.eval_temperature
+        return 0.0 if self.eval_samples == 1 else training_temperature
 
 
 @dataclass
@@ -195,4 +210,6 @@ class TrainFlags(ScheduleFlags, ModelFlags, RunFlags):
 
 @dataclass
 class RLFlags(EngineFlags, TrainFlags):
-    """The groups that every recipe that samples has."""
+    """Of every recipe that samples."""
+
+    keep_episodes: bool = False  # write every training episode to train/step_N.jsonl

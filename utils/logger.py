@@ -12,7 +12,7 @@ import shutil
 import subprocess
 import sys
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,10 @@ class Logger:
         write_atomically(folder / "config.yaml", as_yaml(settings(args)))
         for name in ("metrics.jsonl", "samples.jsonl", "extremes.jsonl"):
             _truncate(folder / name, first_step)
+        for path in [*folder.glob("eval/step_*.jsonl"), *folder.glob("train/step_*.jsonl")]:
+            step = path.stem.removeprefix("step_")
+            if step.isdecimal() and int(step) >= first_step:
+                path.unlink()
         if "wandb" in args.logger:
             import wandb
 
@@ -178,7 +182,21 @@ def write_records(path: Path, records: list[dict[str, Any]]) -> None:
         write_atomically(path, "".join(json.dumps(record) + "\n" for record in records))
 
 
-def _append(path: Path, records: list[dict[str, Any]]) -> None:
+def append_episodes(path: Path, records: Iterable[dict[str, Any]]) -> None:
+    """One at a time, so that no more than one is ever held as text."""
+    if job.RANK == 0:
+        path.parent.mkdir(exist_ok=True)
+        _append(path, map(_without_secrets, records))
+
+
+def _without_secrets(record: dict[str, Any]) -> dict[str, Any]:
+    """Token ids would spell a secret out, so an episode that holds one loses them."""
+    sequences = record.pop("sequences")
+    hidden = hide_within(record)
+    return hidden | {"sequences": sequences} if hidden == record else hidden
+
+
+def _append(path: Path, records: Iterable[dict[str, Any]]) -> None:
     with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
         file.flush()

@@ -64,6 +64,27 @@ def eval_metrics(episodes: list[Episode]) -> dict[str, float]:
     }
 
 
+def pass_at(k: int, right: int, samples: int) -> float:
+    """The chance that k of a task's samples, drawn without replacement, hold a right one (arXiv 2107.03374)."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def set_metrics(sets: dict[str, list[list[Episode]]]) -> dict[str, float]:
+    """Of named sets, with a group of episodes for each task. An episode that failed counts as wrong."""
+    scores, averages = {}, []
+    for name, groups in sets.items():
+        samples = len(groups[0])
+        rights = [sum(episode.correct for episode in group) for group in groups]
+        averages.append(sum(rights) / (samples * len(groups)))
+        scores[f"eval/{name}/avg@{samples}"] = averages[-1]
+        powers_of_two = [2**exponent for exponent in range(samples.bit_length())]
+        for k in [*powers_of_two, samples]:
+            scores[f"eval/{name}/pass@{k}"] = fmean(pass_at(k, right, samples) for right in rights)
+    groups = [group for own in sets.values() for group in own]
+    pooled = eval_metrics([episode for group in groups for episode in group])
+    return pooled | scores | {"eval/accuracy": fmean(averages), "eval/n": len(groups)}
+
+
 def update_metrics(updates: list[dict[str, float]]) -> dict[str, float]:
     """One step's metrics, from those of its optimizer updates."""
     if not updates or "loss" not in updates[0]:  # every episode failed before its first turn

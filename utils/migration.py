@@ -71,6 +71,8 @@ def _data_is_older(path: Path, flags: dict[str, Any]) -> bool:
 
 def upgrade(path: Path, stored: dict[str, Any], settings: dict[str, Any], data: tuple[Any, ...]) -> None:
     """Rewrite a checkpoint's `state.json`, in memory. It gets today's fingerprint if the run may go on with `data`."""
+    if (best_loss := stored["state"].pop("best_loss", None)) is not None:  # only SFT had a best step
+        stored["state"]["best_score"] = [-best_loss]
     if stored["format_version"] == FORMAT:
         return
     before = stored["settings"] = current_flags(stored["settings"])

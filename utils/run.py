@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from utils.episodes import Episode
 from utils.errors import RunError, require
 from utils.flags import ScheduleFlags, TrainFlags
 from utils.job import say
-from utils.logger import Logger, claim_folder, last_logged_step
+from utils.logger import Logger, append_episodes, claim_folder, last_logged_step
 from utils.redaction import hidden_flag
 from utils.seeds import derive_seed, seed_everything, shuffled_index
 
@@ -64,6 +64,7 @@ class Run:
             require_resumable(path, stored["settings"], identity, unchanging)
             say(f"Resuming from {path}")
             self.state, self.lost_tensors = stored["state"], stored.get("lost_tensors", [])
+            self._resume_best(stored["settings"], identity)
         self.step: int = self.state.pop("step")
         self.cursor: int = self.state.pop("cursor")
         self._plan()
@@ -72,8 +73,20 @@ class Run:
         first_step = self.step + 1 if self.resumed else 0
         self.logger = Logger(self.folder, args, first_step, self.planned_steps, script, task_files)
         self.shown_errors: set[str] = set()  # the types whose traceback has been printed
-        self.evaluated: list[Episode] = []
+        self.evaluated: list[Episode] = []  # the outcomes of the last evaluation
+        self.examples: list[Episode] = []  # a few of its episodes, whole
         self._begin_step()
+
+    def _resume_best(self, before: dict[str, Any], now: dict[str, Any]) -> None:
+        """The checkpoint's own best is linked again, since a later step may have taken its place."""
+        best = self.state.get("best_step")
+        measures = [name for name in now if name.startswith("eval_") and name != "eval_interval"]
+        is_comparable = all(before.get(name, now[name]) == now[name] for name in measures)
+        if best is not None and not (is_comparable and best in self.checkpoints.steps()):
+            say(f"resume: the best step, {best}, is pruned or was evaluated otherwise, so the next evaluation is best")
+            self.state["best_score"] = None
+        if job.RANK == 0:
+            self.checkpoints.link_best(best)
 
     def _protect_final_model(self) -> None:
         (reached,) = job.gather([last_logged_step(self.folder)] if job.RANK == 0 else [])
@@ -147,7 +160,9 @@ class Run:
 
     @property
     def saves(self) -> bool:
-        return self.due(self.args.save_interval)
+        """A best step is saved besides. It has been evaluated, so the engine is in sync, as a resume needs."""
+        is_best = self.state.get("best_step") == self.step
+        return self.due(self.args.save_interval) or (is_best and self.args.save_interval > 0)
 
     def syncs(self, interval: int) -> bool:
         """A resume starts with the engine in sync, so the step after a save must too."""
@@ -171,11 +186,28 @@ class Run:
     def add(self, name: str, amount: float) -> None:
         self.metrics[name] = self.metrics.get(name, 0) + amount
 
-    def record_evaluation(self, metrics: dict[str, float], episodes: list[Episode]) -> None:
+    def record_evaluation(self, metrics: dict[str, float], episodes: list[Episode], examples: list[Episode]) -> None:
+        """The reward breaks ties, as those of a task on which no episode is ever wholly right."""
         self.metrics |= metrics
-        self.evaluated = episodes
-        self._report_failures(episodes, "count as wrong in the evaluation")
-        self.samples += [episode.transcript("eval") for episode in episodes[:EVAL_TRANSCRIPTS]]
+        self.evaluated, self.examples = episodes, examples[:EVAL_TRANSCRIPTS]
+        outcome = "count as wrong in the evaluation" if metrics else "the evaluation has no score"
+        self._report_failures(episodes, outcome)
+        self.samples += [episode.transcript("eval") for episode in self.examples]
+        if metrics:
+            self.compete_for_best([metrics["eval/accuracy"], metrics["eval/reward"]])
+
+    def compete_for_best(self, score: list[float]) -> None:
+        """A trained step whose held-out score is the highest so far becomes `checkpoints/best`."""
+        best_score = self.state.get("best_score")
+        if self.step > 0 and all(map(math.isfinite, score)) and (best_score is None or score > best_score):
+            self.state |= {"best_step": self.step, "best_score": score}
+
+    def write_episodes(self, groups: list[list[Episode]], rows: Mapping[int, Any], eval_set: str | None = None) -> None:
+        """Add to the step's file in eval/, or without a set in train/. `rows` has the data of each group."""
+        split = "eval" if eval_set else "train"
+        place = {"step": self.step} | ({"set": eval_set} if eval_set else {})
+        records = (place | episode.record(split, rows[episode.group]) for group in groups for episode in group)
+        append_episodes(self.folder / split / f"step_{self.step}.jsonl", records)
 
     def log(self) -> None:
         ranked = sorted((episode for episode in self.episodes if not episode.failed), key=lambda one: one.reward)
@@ -197,9 +229,9 @@ class Run:
 
     # ---- Storage ----
 
-    def save(self, tensors: dict[str, torch.Tensor], best: int | None = None) -> None:
+    def save(self, tensors: dict[str, torch.Tensor]) -> None:
         state = {"step": self.step, "cursor": self.cursor} | self.state
-        self.checkpoints.save(self.step, tensors, state, best)
+        self.checkpoints.save(self.step, tensors, state, self.state.get("best_step"))
 
     def restore(self, tensors: dict[str, torch.Tensor]) -> None:
         kept = {name: tensor for name, tensor in tensors.items() if name not in self.lost_tensors}
@@ -210,8 +242,8 @@ class Run:
         self.checkpoints.wait()
         require(self.stop_cause is None, str(self.stop_cause))
         self.logger.close()
-        if self.evaluated:
-            say(f"\nA held-out episode:\n{self.evaluated[-1]}")
+        if self.examples:
+            say(f"\nA held-out episode:\n{self.examples[-1]}")
 
 
 class Stopwatch:

@@ -309,7 +309,7 @@ def _data(source: Translation) -> None:
     source.put("eval_size", 0)
     source.put("eval_split", source.get(f"{EVALS}.0.split", "train"))
     source.put("eval_subset", source.get(f"{EVALS}.0.subset_name", ""))
-    if source.recipe == "bots_selector":
+    if source.recipe == "bots_selector" or len(paths) > 1:
         sets = []
         for number, key in enumerate(paths):
             name = source.get(key.removesuffix("path") + "name", f"set{number}")
@@ -317,7 +317,6 @@ def _data(source: Translation) -> None:
         source.put("eval_sets", sets)
     else:
         source.put("eval_dataset", source.get(paths[0]))
-        source.left_out |= dict.fromkeys(paths[1:], f"{source.recipe}.py evaluates on one set")
 
 
 def _optimisation(source: Translation) -> None:

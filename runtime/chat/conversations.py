@@ -7,10 +7,12 @@ from typing import Any
 
 from runtime.chat.call_syntax import PROBE_CALL
 from runtime.chat.masking import Example, own_call, reply_examples, text_example
+from runtime.chat.played import played_examples
 from runtime.chat.row_meaning import WEIGHTS, check_demonstration, check_text_only, is_empty, is_trained
 from runtime.chat.template import REASONING_KEYS, Chat, ToolResult
 from utils.chat import Message
 from utils.data import DataRow, UnusableRow, keeping_indent, text_cell
+from utils.errors import require
 from utils.formats import column_key
 
 LIST_COLUMNS = ("messages", "conversation", "conversations")
@@ -297,6 +299,9 @@ def read_conversation(
 
 
 def row_examples(chat: Chat, row: DataRow, column: str | None, system_prompt: str | None) -> list[Example]:
+    if "prompt_messages" in row:
+        require(not system_prompt, "--system-prompt cannot change an episode that has been played")
+        return played_examples(chat, row)
     messages, tools = read_conversation(row, column, system_prompt)
     if isinstance(messages, str):
         return [text_example(chat, messages, row.notes)]

@@ -96,10 +96,7 @@ class ServerClient(scheduler.Engine):
                 abort(f"error: {call.exception()}")
         return [call.result() for call in calls]
 
-    def connect(self, urls: Iterable[str], bucket_bytes: int) -> None:
-        """Wait for the servers, then form the weight-transfer group with all of their workers."""
-        from vllm.distributed.weight_transfer import nccl_engine
-
+    def wait_for(self, urls: Iterable[str]) -> None:
         self.urls = [url.rstrip("/").removesuffix("/v1") for url in urls]
         for url in self.urls:
             say(f"Waiting for the vLLM server at {url}")
@@ -109,6 +106,12 @@ class ServerClient(scheduler.Engine):
                     break
                 except RunError:
                     time.sleep(0.5)
+
+    def connect(self, urls: Iterable[str], bucket_bytes: int) -> None:
+        """Wait for the servers, then form the weight-transfer group with all of their workers."""
+        from vllm.distributed.weight_transfer import nccl_engine
+
+        self.wait_for(urls)
         self.workers = [reply["world_size"] for reply in self._call_all("get_world_size", method="GET")]
         host = self._own_address()
         info = nccl_engine.NCCLTrainerInitInfo(

@@ -33,6 +33,7 @@ class FeedFlags(Protocol):
     temperature: float
     max_model_len: int
     microbatch_tokens: int
+    keep_episodes: bool
 
 
 def open_feed(
@@ -84,6 +85,8 @@ class Feed:
         groups = gather_groups(self._episodes(count))
         self.taken = {group[0].group: self.waiting.pop(group[0].group) for group in groups}
         self.run.advance(self.taken)
+        if self.args.keep_episodes:
+            self.run.write_episodes(groups, {group: self.tasks[index].plain_row for group, index in self.taken.items()})
         if isinstance(self.engine, ServerClient):
             self.run.add("time/engines_idle", self.engine.idle_seconds())
         return groups

@@ -36,7 +36,7 @@ def fill_in(args: RLFlags, trained_models: int = 1, reference: bool = False) -> 
     card = hardware.find_card()
     config = hardware.model_config(args.model) if trained_models else None
     hardware.resolve_model(args, config, card)
-    _resolve_engine(args, card)
+    resolve_engine(args, card)
     chosen = f"--rollout {args.rollout}"
     if card and config and not args.inspect:
         model = hardware.weightless_model(config)
@@ -48,7 +48,7 @@ def fill_in(args: RLFlags, trained_models: int = 1, reference: bool = False) -> 
     say(f"Sampling with {chosen}")
 
 
-def _resolve_engine(args: RLFlags, card: hardware.Card | None) -> None:
+def resolve_engine(args: RLFlags, card: hardware.Card | None) -> None:
     if args.engine_dtype == "auto":
         args.engine_dtype = args.dtype
     obstacle = vllm_obstacle()

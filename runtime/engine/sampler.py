@@ -62,15 +62,16 @@ def draw(logits: torch.Tensor, temperatures: list[float], uniforms: list[float])
 
 
 class TransformersSampler(BatchEngine):
-    def __init__(self, model: str, dtype: str, stop_ids: list[int], tree_limit: float) -> None:
-        """`tree_limit` is the trainer's, which the check at the start has proved."""
+    def __init__(self, model: Any, dtype: str, stop_ids: list[int], tree_limit: float) -> None:
+        """`model` is a name to load, or a model to keep. `tree_limit` is what the check at the start has proved."""
         super().__init__()
-        model = base_model(model)
-        config = transformers.AutoConfig.from_pretrained(model)
-        self.attention = best_attention(config, dtype, card=None)  # FlexAttention would compile for each step's shape
-        self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=dtype, attn_implementation=self.attention
-        )
+        if isinstance(model, str):
+            name = base_model(model)
+            config = transformers.AutoConfig.from_pretrained(name)
+            attention = best_attention(config, dtype, card=None)  # FlexAttention would compile for each step's shape
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation=attention)
+        self.model: Any = model
+        self.attention = model.config._attn_implementation
         self.model.to(job.DEVICE).requires_grad_(False)
         if tree_limit and self.attention == "sdpa":
             use_attention(self.model, grouped_sdpa)

@@ -30,15 +30,16 @@ def free_port(host: str = "127.0.0.1", port: int = 0) -> int:
         raise RunError(f"port {port} on {host} is in use or not allowed: {error.strerror}") from error
 
 
-def spare_gpus(engines: int, tensor_parallel_size: int, taken: int = 0) -> list[str]:
+def spare_gpus(engines: int, tensor_parallel_size: int, taken: int = 0, trains: bool = True) -> list[str]:
     """Each engine's CUDA_VISIBLE_DEVICES: the GPUs after those of this node's trainer ranks, and `taken` more."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else [str(index) for index in range(torch.cuda.device_count())]
-    spare = gpus[job.LOCAL_WORLD_SIZE :]
+    trainers = job.LOCAL_WORLD_SIZE if trains else 0
+    spare = gpus[trainers:]
     needed = taken + engines * tensor_parallel_size
     require(
         len(spare) >= needed,
-        f"the engines need {needed} GPUs, and {job.LOCAL_WORLD_SIZE} trainer ranks leave {len(spare)} of {len(gpus)}: "
+        f"the engines need {needed} GPUs, and {trainers} trainer ranks leave {len(spare)} of {len(gpus)}: "
         "lower --num-processes of accelerate, or use --rollout colocate",
     )
     starts = range(taken, needed, tensor_parallel_size)
@@ -58,9 +59,11 @@ def device_settings(args: EngineFlags) -> dict[str, Any]:
     }
 
 
-def start_servers(settings: dict[str, Any], count: int, first_port: int, log_folder: Path) -> list[str]:
+def start_servers(
+    settings: dict[str, Any], count: int, first_port: int, log_folder: Path, trains: bool = True
+) -> list[str]:
     """Start the servers and return their URLs at once, before they answer."""
-    gpus = spare_gpus(count, settings["tensor_parallel_size"]) if job.DEVICE.type == "cuda" else [""] * count
+    gpus = spare_gpus(count, settings["tensor_parallel_size"], trains=trains) if job.ON_GPU else [""] * count
     ports = [free_port(port=first_port + index if first_port else 0) for index in range(count)]
     threads = max(1, torch.get_num_threads() * job.LOCAL_WORLD_SIZE // count)  # the trainer's share of the cores
     urls = []

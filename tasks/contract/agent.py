@@ -32,6 +32,7 @@ class Context(NamedTuple):
     tools: list[Schema]
     tokens: list[int]
     messages: list[Message]  # for the transcript
+    prompt_messages: int  # how many of those its first call brought
 
 
 def _gist(message: Message) -> Any:
@@ -111,14 +112,15 @@ class AgentEnvironment(TaskEnvironment):
             added, _ = self._tool_format.write(new_messages, [])
             observation = Observation(added, self._chat.follow_up(context.tokens[-1], added))
         else:
-            context = Context([], call.tools, [], [])
             observation = self._opening(call.messages)
+            context = Context([], call.tools, [], [], len(observation.messages))
         length, limit = len(context.tokens) + len(observation.tokens), self._limits.max_model_len
         if length >= limit:
             raise UnusableRow(f"This model's maximum context length is {limit} tokens, and the messages have {length}")
-        if episode.messages and not context.messages:
+        if episode.messages and episode.messages is not context.messages:
             episode.info["earlier_contexts"] = [*episode.info.get("earlier_contexts", []), episode.messages]
         episode.tokens, episode.messages = context.tokens, context.messages
+        episode.prompt_messages, episode.tools = context.prompt_messages, call.tools
         self._transcript += new_messages
         if call.tools:
             self._tool_counts()
@@ -161,7 +163,7 @@ class AgentEnvironment(TaskEnvironment):
         message = self._as_openai_message(reply, call, finished)
         if self._ends_turn:
             said = [_gist(one) for one in [*call.messages, read_agents_message(message)]]
-            self._contexts.append(Context(said, call.tools, episode.tokens, episode.messages))
+            self._contexts.append(Context(said, call.tools, episode.tokens, episode.messages, episode.prompt_messages))
         reason = "tool_calls" if "tool_calls" in message else "stop"
         call.complete(self._line.model, message, reason if finished else "length", turn.start, len(turn.logprobs))
         self._pending, self._hit_a_limit = None, not finished

@@ -134,6 +134,7 @@ class TaskEnvironment:
             if len(opening.tokens) >= self._limits.max_model_len:
                 raise UnusableRow(f"the prompt is too long for --max-model-len {self._limits.max_model_len}")
         self._transcript += messages
+        self._episode.prompt_messages, self._episode.tools = len(opening.messages), self._schemas
         return opening
 
     async def rendered_prompt(self) -> tuple[list[Message], str]:

@@ -44,11 +44,15 @@ def read_tasks(args: DataFlags, file: TaskFile, check_row: RowCheck | None = Non
         if not _are_plain(rows):  # a checkpoint cannot tell such rows from others
             file.fixed_flags.append("task_args")
         tasks = _Reader(file, check_row, generated=True).read(numbered(rows, "task"), str(file.path))
+    check_tasks(file, tasks)
+    return tasks
+
+
+def check_tasks(file: TaskFile, tasks: list[Task]) -> None:
     _say_tool_format(tasks[0])
     if check_at_start := file.check_at_start:
         call_own(file.path, "check_at_start", lambda: check_at_start(tasks))
     _check_demonstrations(tasks)
-    return tasks
 
 
 def _are_plain(rows: list[Any]) -> bool:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable
 
 from tasks.contract.reading import read_source
-from tasks.contract.task_file import Task
+from tasks.contract.task_file import Task, TaskFile
 from utils.errors import require
 from utils.flags import SplitFlags
 from utils.job import say
@@ -15,19 +15,17 @@ Key = Callable[[Task], Hashable]
 
 
 def split_tasks(
-    args: SplitFlags, tasks: list[Task], named_sets: Iterable[str] = (), held_out: list[Task] | None = None
+    args: SplitFlags, tasks: list[Task], held_out: list[Task] | None = None
 ) -> tuple[list[Task], dict[str, list[Task]]]:
     """Training tasks, and the evaluation sets by name.
 
-    Those are `--eval-dataset` as "default", and each `name=source` of `named_sets`. Without any, "default" is the top
-    of `held_out`, which is by default a random tenth of the tasks.
+    Those are the given sets. Without any, "default" is the top of `held_out`, which is by default a random tenth of
+    the tasks.
     """
-    sources = {"default": args.eval_dataset} if args.eval_dataset else {}
-    sources |= named_sources(named_sets)
-    given = {name: read_source(tasks[0].file, args.evaluation_source(source)) for name, source in sources.items()}
+    given = given_sets(args, tasks[0].file)
     whole_sets = given or {"default": held_out or _hold_out(tasks, generated=not args.dataset)}
-    samples = bool(given) and args.eval_choice == "sample"  # a file may be sorted
-    sets = {name: _at_most(args.eval_size or len(whole), whole, samples) for name, whole in whole_sets.items()}
+    sets = {name: evaluated_part(args, whole) for name, whole in given.items()}
+    sets = sets or {"default": whole_sets["default"][: args.eval_size or None]}
 
     key = _split_key(tasks)
     unseen = _without(tasks, sets.values(), key)
@@ -52,6 +50,13 @@ def split_tasks(
     return tasks, sets
 
 
+def given_sets(args: SplitFlags, file: TaskFile) -> dict[str, list[Task]]:
+    """All of `--eval-dataset` as "default", and all of each of `--eval-sets`."""
+    sources = {"default": args.eval_dataset} if args.eval_dataset else {}
+    sources |= named_sources(args.eval_sets)
+    return {name: read_source(file, args.evaluation_source(source)) for name, source in sources.items()}
+
+
 def named_sources(entries: Iterable[str]) -> dict[str, str]:
     sources: dict[str, str] = {}
     for entry in entries:
@@ -72,8 +77,9 @@ def _hold_out(tasks: list[Task], generated: bool) -> list[Task]:
     return random.Random(0).sample(tasks, math.ceil(len(tasks) / 10))
 
 
-def _at_most(count: int, tasks: list[Task], samples: bool) -> list[Task]:
-    if samples and count < len(tasks):
+def evaluated_part(args: SplitFlags, tasks: list[Task]) -> list[Task]:
+    count = args.eval_size or len(tasks)
+    if args.eval_choice == "sample" and count < len(tasks):  # a file may be sorted
         return [tasks[index] for index in sorted(random.Random(0).sample(range(len(tasks)), count))]
     return tasks[:count]
 

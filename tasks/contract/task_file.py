@@ -87,6 +87,11 @@ class Task:
         """The file's own rows lack the columns of a user's evaluation set, and stay as they are."""
         return self.row | {name: self.row[column] for name, column in self.file.renamed.items() if column in self.row}
 
+    @property
+    def plain_row(self) -> dict[str, Any]:
+        """As JSON can hold it: an object is text, and a NaN is None."""
+        return json.loads(stable_text(self.row), parse_constant=lambda _: None)
+
     def own_row(self) -> DataRow:
         """A copy, so that no episode reaches another's."""
         return DataRow(copy.deepcopy(self._renamed_row()))

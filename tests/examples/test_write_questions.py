@@ -69,8 +69,8 @@ def test_only_good_questions_are_kept_and_no_thread_is_on_both_sides(write, tiny
     args = email_agent.Args(model=tiny, mailbox="mail.json", dataset="runs/questions", eval_dataset="runs/questions")
     args.max_model_len = 2000
     _, task_file = email_agent.load_mail(args, email_agent.load_chat(args))
-    tasks, held_out = email_agent.load_tasks(args, task_file)
-    assert (len(tasks), len(held_out)) == (len(train), len(test))
+    tasks, eval_sets = email_agent.load_tasks(args, task_file)
+    assert (len(tasks), len(eval_sets["default"])) == (len(train), len(test))
 
 
 def test_mail_follows_no_proxy_and_no_redirect(write, monkeypatch):

@@ -26,12 +26,12 @@ class Environment(agent.Environment):
         return super().step(as_call(name, **arguments))
 
 
-def kill_judge_first(args, engine, tasks, greedy=False, rollout=agent.rollout):
-    if not greedy and min(tasks) > 0:
+def kill_judge_first(args, engine, tasks, evaluates=False, rollout=agent.rollout):
+    if not evaluates and min(tasks) > 0:
         port = tasks[min(tasks)].environment().judge.url.rpartition(":")[2]
         (engine_process,) = [child for child in psutil.Process().children() if port in " ".join(child.cmdline())]
         os.killpg(engine_process.pid, signal.SIGKILL)
-    return rollout(args, engine, tasks, greedy)
+    return rollout(args, engine, tasks, evaluates)
 
 
 if __name__ == "__main__":

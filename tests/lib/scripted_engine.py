@@ -35,13 +35,14 @@ def play(chat, task, replies, flags="", row=None):
     grpo.resolve_args(args)
     engine = ScriptedEngine(chat, replies)
     file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
-    (episode,) = scheduler.wait(grpo.rollout(args, engine, {0: Task(file, row or {})}, greedy=True))
+    (episode,) = scheduler.wait(grpo.rollout(args, engine, {0: Task(file, row or {})}, evaluates=True))
     return episode, engine.prompts
 
 
 def load_tasks(chat, flags, recipe=grpo):
-    """What a recipe reads at its start: training tasks, and those for evaluation."""
-    return recipe.load_tasks(parse_args(recipe.Args, flags.split()), chat)
+    """What a recipe reads at its start: what it trains on, and then the tasks of its one evaluation set."""
+    *trained, eval_sets = recipe.load_tasks(parse_args(recipe.Args, flags.split()), chat)
+    return *trained, eval_sets["default"]
 
 
 class RepeatingEngine(scheduler.Engine):

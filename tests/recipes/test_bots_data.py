@@ -100,6 +100,6 @@ def test_bad_rates_are_refused(chat, tmp_path, rates, message):
 
 
 def test_the_built_in_sets_are_disjoint(chat):
-    tasks, sets = load_tasks(chat, "", bots)
-    assert len(tasks) == 660 and len(sets["default"]) == 60
-    assert not {repr(task.row["prompt"]) for task in tasks} & {repr(task.row["prompt"]) for task in sets["default"]}
+    tasks, held_out = load_tasks(chat, "", bots)
+    assert len(tasks) == 660 and len(held_out) == 60
+    assert not {repr(task.row["prompt"]) for task in tasks} & {repr(task.row["prompt"]) for task in held_out}

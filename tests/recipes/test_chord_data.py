@@ -112,7 +112,8 @@ def test_the_two_trinity_splits(chat, tmp_path, capsys):
 def test_splits_are_disjoint_and_expert_rows_earn_full_reward(chat, source, think):
     args = chord.Args(dataset=source and str(support.real_data(source)), require_think=think, max_model_len=99_999)
     args.task_args = () if source else ("count=200",)
-    tasks, experts, held_out = chord.load_tasks(args, chat)
+    tasks, experts, eval_sets = chord.load_tasks(args, chat)
+    held_out = eval_sets["default"]
 
     def prompt_of(task):
         return tuple(task.play_written(lambda _: []).tokens)

@@ -10,15 +10,15 @@ ORIGINAL = "grpo_multistep.py"
 DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 # Definitions that have a namesake in the original and differ from it by design.
 DIFFERENT = {
-    "bots_selector.py": "load_tasks compute_advantages episode_metrics evaluate",
-    "email_agent.py": "load_tasks play compute_advantages build_rows backward train episode_metrics evaluate",
+    "bots_selector.py": "load_tasks compute_advantages episode_metrics",
+    "email_agent.py": "load_tasks play compute_advantages build_rows backward train episode_metrics",
     "mix_chord.py": "load_tasks play compute_advantages build_rows backward",
-    "selfplay_graph.py": "play_group rollout compute_advantages build_rows episode_metrics evaluate",
-    "sft_fsdp.py": "load_policy make_optimizer backward evaluate",
+    "selfplay_graph.py": "play_group rollout compute_advantages build_rows episode_metrics",
+    "sft_fsdp.py": "load_policy make_optimizer backward",
 }
 # Flags whose help differs because their meaning does.
 REWORDED = {
-    "bots_selector.py": "temperature",
+    "bots_selector.py": "",
     "email_agent.py": "updates_per_batch",
     "mix_chord.py": "",
     "selfplay_graph.py": "kl_coef",

@@ -86,7 +86,7 @@ def test_a_judge_that_always_fails_is_down_however_small_the_batches(judge, chat
     tasks = generated_tasks(args, chat, 1, start_judge(args, tmp_path, agent.JUDGE_PROMPT, engine_settings={}))
     judge.reply = lambda body: 500
     engine = ScriptedEngine(chat, [as_call("answer", answer="b", sources=[])] * 3)
-    batches = [scheduler.wait(agent.rollout(args, engine, tasks, greedy=True)) for _ in range(3)]
+    batches = [scheduler.wait(agent.rollout(args, engine, tasks, evaluates=True)) for _ in range(3)]
     assert [bool(judge_outage(batch)) for batch in batches] == [False, False, True]
 
 

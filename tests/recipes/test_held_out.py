@@ -17,8 +17,8 @@ def test_held_out_requests_do_not_come_back_as_expert_rows(chat, tmp_path, capsy
     calls = [{"name": "f", "arguments": {}}]
     rows = [{"conversations": [*opening, {"from": "user", "value": f"Do {n}."}], "answer": calls} for n in range(20)]
     source = str(write_rows(tmp_path, *rows))
-    _, experts, eval_tasks = chord.load_tasks(chord.Args(dataset=source, expert_dataset=source), chat)
-    assert (len(experts), len(eval_tasks)) == (18, 2)
+    _, experts, eval_sets = chord.load_tasks(chord.Args(dataset=source, expert_dataset=source), chat)
+    assert (len(experts), len(eval_sets["default"])) == (18, 2)
     assert "skipped 2: its request is held out" in capsys.readouterr().out
 
 
@@ -38,5 +38,6 @@ def test_no_mail_has_questions_on_both_sides(chat, tmp_path):
     args = agent.Args(mailbox=str(tmp_path / "mail.json"), mail_cache=str(tmp_path))
     args.dataset = str(write_rows(tmp_path, *rows))
     _, file = agent.load_mail(args, chat)
-    trained, held_out = ({task.row["message_ids"][0] for task in side} for side in agent.load_tasks(args, file))
+    tasks, eval_sets = agent.load_tasks(args, file)
+    trained, held_out = ({task.row["message_ids"][0] for task in side} for side in (tasks, eval_sets["default"]))
     assert held_out and trained == {mail["message_id"] for mail in mails} - held_out

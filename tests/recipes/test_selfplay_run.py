@@ -37,7 +37,7 @@ def train(command, tmp_path, monkeypatch):
 
 
 def files(folder):
-    paths = [*folder.glob("final*/*.safetensors"), *folder.glob("rounds/*/*")]
+    paths = [*folder.glob("final*/*.safetensors"), *folder.glob("rounds/*/*"), *folder.glob("*/step_*.jsonl")]
     return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
@@ -51,11 +51,17 @@ def files(folder):
     ],
 )
 def test_each_mode_runs_and_resumes_in_the_middle_of_a_phase(train, tmp_path, flags, roles, cuts):
-    flags += " --save-interval 1 --keep-checkpoints 0"
+    flags += " --save-interval 1 --keep-checkpoints 0 --keep-episodes"
     unbroken = train(flags, "unbroken")
     assert [step["generator"] for step in unbroken[1:]] == roles
     assert all(step["sampler/logprob_gap"] < 1e-4 for step in unbroken[1:])
     assert {step["generator"] for step in unbroken[1:] if step["grad_norm"] > 0} == set(roles)
+    played = read_jsonl(tmp_path / f"unbroken/eval/step_{len(roles)}.jsonl")
+    assert [(one["group"], one["messages"][one["prompt_messages"]]["role"]) for one in played] == [
+        (group, "assistant") for group in range(4)
+    ]
+    assert len(read_jsonl(tmp_path / "unbroken/train/step_1.jsonl")) == 6 and played[0]["row"]["answer"]
+    assert (tmp_path / "unbroken/checkpoints/best").resolve().name == f"step_{len(roles)}"
     names = {name for step in unbroken for name in step if not name.startswith("eval/hops_")}
     assert support.undocumented(names, "selfplay_graph") == []
     for cut in cuts:

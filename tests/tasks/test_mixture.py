@@ -88,7 +88,8 @@ def users_files(tmp_path, monkeypatch):
 
 def load(chat, parts, flags=""):
     args = arguments("mixture", parts, flags)
-    return args, *grpo.load_tasks(args, chat)
+    training, eval_sets = grpo.load_tasks(args, chat)
+    return args, training, eval_sets["default"]
 
 
 def by_part(tasks):

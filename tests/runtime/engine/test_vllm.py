@@ -118,5 +118,6 @@ def test_engines_take_the_gpus_that_the_trainer_leaves(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4,3,2")
     monkeypatch.setattr(job, "LOCAL_WORLD_SIZE", 2)
     assert engines.spare_gpus(2, 2) == ["5,4", "3,2"]
+    assert engines.spare_gpus(1, 1, trains=False) == ["7"]
     with pytest.raises(RunError, match="need 5 GPUs"):
         engines.spare_gpus(5, 1)

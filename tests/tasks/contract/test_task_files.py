@@ -322,7 +322,7 @@ def test_a_run_in_which_most_episodes_fail_saves_and_stops_with_the_cause(run, t
     task = write_task(tmp_path, NOISY.replace(place, broken).replace("import time", "import pathlib, time"))
     with pytest.raises(RunError, match=r"most episodes have failed in 3 steps.*no licence"):
         run(task, "--total-steps 9 --max-response-tokens 40")
-    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_3"]
+    assert [path.name for path in tmp_path.glob("run/checkpoints/step_*")] == ["step_3"]
 
 
 def test_episodes_run_at_once_up_to_the_bound(run, tmp_path, monkeypatch):

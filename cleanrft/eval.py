@@ -1,0 +1,168 @@
+"""`cleanrft eval`: the recipes' evaluation, with an engine and no trainer."""
+
+import gc
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from pydantic import NonNegativeInt
+from tqdm import tqdm
+
+import grpo_multistep as grpo
+from cleanrft.report import as_table
+from cleanrft.scores import read_problems, score_interval
+from runtime.adapters import is_adapter
+from runtime.chat.template import Chat, load_chat
+from runtime.engine import client, evaluation, resolve, sampler, scheduler, servers
+from runtime.model import forward_check, hardware, models
+from runtime.model.logprobs import TokenLogprobs
+from tasks.contract import Task, TaskFile, load_task_file, read_tasks, split_tasks
+from tasks.contract.reading import check_tasks
+from tasks.contract.splits import evaluated_part, given_sets
+from utils import flags, job, lifetime
+from utils.config import flag_types, parse_args
+from utils.episodes import Episode, own_groups
+from utils.errors import require
+from utils.flags import Temperature
+from utils.job import say
+from utils.run import Run
+
+SHARED_WITH_RECIPES = {*flag_types(flags.TaskFlags), *flag_types(flags.EvaluationFlags)}
+OF_TRAINING = {"total_steps", "epochs", "sync_interval", "max_logprob_gap", "gap_per_lag"}
+OF_THE_RUN = {"config", "output_dir", "inspect", "seed", "logger", "project", "run_name", "training_rows"}
+OF_THE_MODEL = {"model", "chat_template", "chat_template_kwargs", "max_model_len", "dtype"}
+OF_AN_EPISODE = {"temperature", "max_response_tokens", "max_episode_tokens", "max_turns"}
+
+
+@dataclass
+class Args(grpo.Args):
+    """Evaluate a model on a task. Several ranks: accelerate launch [its flags] -m cleanrft eval [these flags]"""
+
+    training_rows: bool = False  # play --eval-size of the rows that no recipe holds out, for rejection sampling
+
+    offered = frozenset(SHARED_WITH_RECIPES - OF_TRAINING | OF_THE_RUN | OF_THE_MODEL | OF_AN_EPISODE)
+    demo = None  # type: ignore[assignment]
+    output_dir: str = "runs/eval"
+    temperature: Temperature = 1.0  # sampling temperature, where --eval-samples is above 1
+    eval_size: NonNegativeInt = 200  # most rows of each set; 0 takes all
+
+
+def resolve_args(args: Args) -> None:
+    """The engine has the device to itself."""
+    card, config = hardware.find_card(), hardware.model_config(args.model)
+    args.attention = hardware.best_attention(config, args.dtype, card=None)  # type: ignore[assignment]
+    hardware.resolve_model(args, config, card)
+    resolve.resolve_engine(args, card)
+    args.engine_memory_share = args.engine_memory_share or hardware.MAX_ENGINE_SHARE
+    say(f"Sampling with --rollout {args.rollout}")
+
+
+def load_sets(args: Args, chat: Chat) -> tuple[TaskFile, dict[str, list[Task]]]:
+    """The given sets; or else a side of the split that the recipes make."""
+    # Whatever --eval-size a later evaluation has, none of its rows may be among the training rows.
+    splitting = replace(args, eval_size=0) if args.training_rows else args
+    file = load_task_file(splitting, chat, args.max_model_len, args.max_response_tokens)
+    if args.training_rows:
+        tasks, _ = split_tasks(splitting, read_tasks(args, file))
+        whole_sets = {"training": tasks}
+    elif args.eval_dataset or args.eval_sets:
+        whole_sets = given_sets(args, file)
+        check_tasks(file, [task for tasks in whole_sets.values() for task in tasks])
+    else:
+        require(args.dataset or file.generate_rows, f"{file.path} has no rows: give --eval-dataset or --eval-sets")
+        return file, split_tasks(args, read_tasks(args, file))[1]
+    sets = {name: evaluated_part(args, whole) for name, whole in whole_sets.items()}
+    sizes = [f"{len(sets[name])} of {len(whole)} in {name}" for name, whole in whole_sets.items()]
+    say(f"Playing {', '.join(sizes)} (--eval-size)")
+    return file, sets
+
+
+def load_sampler(args: Args, chat: Chat) -> sampler.TransformersSampler:
+    """One model serves the check of prefix trees, and then samples."""
+    model = models.load_pretrained(args).requires_grad_(False)
+    models.cast_weights(model, getattr(torch, args.engine_dtype)).to(job.DEVICE)
+    checked = TokenLogprobs(model, args.logit_chunk_tokens).eval()
+    forward_check.prove_forward(checked, exact=args.engine_dtype == "float32")
+    model.set_attn_implementation(checked.attention)  # the check has put the trainer's kernel in its place
+    return sampler.TransformersSampler(model, args.engine_dtype, chat.stop_ids, checked.tree_limit)
+
+
+def start_engine(args: Args, chat: Chat, folder: Path) -> grpo.Engine:
+    if args.rollout == "transformers":
+        return load_sampler(args, chat)
+    if args.server_url or is_adapter(args.model):  # vLLM cannot read these weights itself, so it is sent them
+        policy = grpo.load_policy(replace(args, cpu_offload=True), trainable=False)
+        engine = grpo.start_engine(args, chat, policy, folder)
+        grpo.sync_weights(args, engine, policy, version=0)
+        del policy
+        gc.collect()
+        return engine
+    with lifetime.deadline(args.sync_timeout, "starting the engine", "--sync-timeout"):
+        if args.rollout == "colocate":
+            return grpo.ColocatedVLLM(args, chat.stop_ids)
+        engine = client.ServerClient({}, args.engine_dtype, chat.stop_ids)
+        if job.RANK == 0:
+            settings = grpo.vllm_settings(args)
+            engine.wait_for(servers.start_servers(settings, args.num_engines, args.server_port, folder, trains=False))
+        return engine
+
+
+def play_sets(args: Args, run: Run, engine: grpo.Engine, sets: dict[str, list[Task]]) -> None:
+    """The bar counts the first rank's tasks. In a log it is drawn less often."""
+    total = sum(len(own_groups(list(range(len(tasks))), args.rollout)) for tasks in sets.values())
+    bar = tqdm(total=total, unit="task", disable=job.RANK > 0, mininterval=0.5 if sys.stderr.isatty() else 30)
+
+    async def play_group(task: Task, group: int) -> list[Episode]:
+        episodes = await grpo.play_group(args, engine, task, group, evaluates=True)
+        bar.update()
+        return episodes
+
+    def rollout(tasks: dict[int, Task]) -> scheduler.Batch:
+        bar.refresh()  # many tasks may have ended at once
+        groups = own_groups(list(tasks), args.rollout)
+        return scheduler.start_batch(args, [play_group(tasks[group], group) for group in groups])
+
+    with bar:
+        run.record_evaluation(*evaluation.Evaluator(args, run, sets, rollout).evaluate())
+
+
+def score_table(args: Args, metrics: dict[str, float], path: Path) -> str:
+    rows = []
+    for name, problems in read_problems(path).items():
+        own = {key.removeprefix(f"eval/{name}/"): score for key, score in metrics.items()}
+        average = f"avg@{args.eval_samples}"
+        low, high = score_interval(problems)
+        row = {"set": name, "tasks": str(len(problems)), average: f"{own[average]:.1%}"}
+        row["95% interval"] = f"{low:.1%} to {high:.1%}"
+        row |= {key: f"{score:.1%}" for key, score in own.items() if key.startswith("pass@") and key != "pass@1"}
+        rows.append(row)
+    return as_table(rows)
+
+
+def evaluate(args: Args) -> None:
+    resolve_args(args)
+    chat = load_chat(args)
+    file, sets = load_sets(args, chat)
+    if args.inspect:
+        for tasks in sets.values():
+            tasks[0].show()
+        return
+
+    job.join_ranks(args.longest_wait)
+    run = Run(args, script=__file__, task_files=file.sources, data=(), max_steps=0)
+    play_sets(args, run, start_engine(args, chat, run.folder), sets)
+    outages = [episode.error for episode in run.evaluated if "outage" in episode.info]
+    require(not outages, f"there is no score, since the grader is down: {outages[:1]}")
+    run.log()
+    run.logger.close()
+    if job.RANK == 0:
+        path = run.folder / "eval" / "step_0.jsonl"
+        say(f"\n{score_table(args, run.metrics, path)}\n\nEvery episode is in {path}")
+    if limits := [episode.limit for episode in run.evaluated if episode.truncated]:
+        cause = max(set(limits), key=limits.count)
+        say(f"{len(limits)} of {len(run.evaluated)} episodes were cut off, most often by {cause}")
+
+
+def main(words: list[str]) -> None:
+    lifetime.run_program(lambda: evaluate(parse_args(Args, words)))

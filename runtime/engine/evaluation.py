@@ -1,0 +1,44 @@
+"""The evaluation of every recipe that takes a task: each set is played in batches, which are written as they end."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from runtime.engine import sampler, scheduler
+from runtime.engine.feeds import Rollout
+from utils import job, metrics
+from utils.episodes import Episode, gather_groups
+from utils.flags import EvaluationFlags
+from utils.run import EVAL_TRANSCRIPTS, Run
+
+BATCH_TURNOVER = 4  # a batch of vLLM has this many times the episodes that play at once, so few end in a thin tail
+
+
+@dataclass
+class Evaluator:
+    args: EvaluationFlags
+    run: Run
+    sets: Mapping[str, Sequence[Any]]  # of tasks, by name
+    rollout: Rollout
+
+    @property
+    def batch_size(self) -> int:
+        """In tasks. The transformers sampler decodes no more than one tree at a time."""
+        args = self.args
+        episodes = sampler.MAX_ROWS if args.rollout == "transformers" else BATCH_TURNOVER * args.concurrency
+        return max(episodes // args.eval_samples, 1) * job.WORLD_SIZE
+
+    def evaluate(self) -> tuple[dict[str, float], list[Episode], list[Episode]]:
+        """The scores, all episodes without their text, and a few whole ones. No scores, if the grader is down."""
+        outcomes: dict[str, list[list[Episode]]] = {name: [] for name in self.sets}
+        examples: list[Episode] = []
+        for name, tasks in self.sets.items():
+            for start in range(0, len(tasks), self.batch_size):
+                batch = dict(enumerate(tasks[start : start + self.batch_size], start))
+                groups = gather_groups(scheduler.wait(self.rollout(batch)))
+                self.run.write_episodes(groups, {group: task.plain_row for group, task in batch.items()}, name)
+                examples += [group[0] for group in groups[: EVAL_TRANSCRIPTS - len(examples)]]
+                outcomes[name] += [[episode.without_text() for episode in group] for group in groups]
+        episodes = [episode for groups in outcomes.values() for group in groups for episode in group]
+        has_outage = any("outage" in episode.info for episode in episodes)
+        return {} if has_outage else metrics.set_metrics(outcomes), episodes, examples

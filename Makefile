@@ -20,8 +20,9 @@ install: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --quiet --config_file configs/accelerate/cpu.yaml grpo_multistep.py \
-		--config configs/grpo_multistep/demo.yaml --output-dir $(DEMO_FOLDER) $(ARGS)
+		--config configs/grpo_multistep/demo.yaml --output-dir $(DEMO_FOLDER) --keep-episodes $(ARGS)
 	$(BIN)/python examples/demo_summary.py $(DEMO_FOLDER)
+	$(BIN)/python -m cleanrft report $(DEMO_FOLDER) --html $(DEMO_FOLDER)/report.html
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

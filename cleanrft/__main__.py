@@ -6,6 +6,7 @@
     cleanrft convert FILE                 another trainer's config, as a preset
     cleanrft eval [flags]                 a model's score on a task, and every episode
     cleanrft report RUN...                a table and curves, over seeds
+    cleanrft report RUN... --html FILE    a page with the curves and the episodes
     cleanrft export CHECKPOINT FOLDER     a Hugging Face model
 
 In `run`, RECIPE is the name of an installed recipe, or the path of a script such as a copy of one. A path such as

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cleanrft.curves import plot, require_own_picture
+from cleanrft.page.writer import write_page
 from cleanrft.runs import RunFolder, grouped, read_records, read_run, series
 from cleanrft.scores import (
     Problem,
@@ -27,6 +28,7 @@ def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser("cleanrft report", description=__doc__)
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="an --output-dir")
     parser.add_argument("--picture", type=Path, default=Path("report.png"), help="where the curves go, as a PNG")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with the episodes instead")
     parser.add_argument("--metrics", nargs="+", help=f"those to draw (default: {', '.join(PLOTTED)})")
     parser.add_argument("--episodes", type=int, metavar="STEP", help="show that step's best and worst episode instead")
     options = parser.parse_args(words)
@@ -36,14 +38,18 @@ def main(words: list[str]) -> None:
             show_episodes(run, options.episodes)
         return
 
+    logged = {name for run in runs for step in run.curve for name in step}
+    unknown = sorted(set(options.metrics or ()) - logged)
+    require(not unknown, f"no run has logged {', '.join(unknown)}")
+    if options.html:
+        write_page(options.html, runs, options.metrics or PLOTTED)
+        return
+
     for run in runs:
         if not run.curve:
             say(f"{run.path} has logged no step yet, and is left out")
     groups = grouped([run for run in runs if run.curve])
     require(groups, "there is nothing to report yet")
-    logged = {name for run in runs for step in run.curve for name in step}
-    unknown = sorted(set(options.metrics or ()) - logged)
-    require(not unknown, f"no run has logged {', '.join(unknown)}")
     require_own_picture(options.picture)
     say(as_table([summary(label, members) for label, members in groups.items()]))
     if len(runs) == 2:

@@ -9,6 +9,7 @@ from typing import Any
 from utils.config import read_preset
 from utils.errors import RunError, require
 from utils.logger import read_description
+from utils.redaction import hidden_flag
 
 Curve = list[dict[str, Any]]  # the metrics of each step
 SAME_EXPERIMENT = ("seed", "output_dir", "run_name", "project", "logger", "server_port", "keep_checkpoints")
@@ -22,7 +23,7 @@ class RunFolder:
 
 
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open("rb") as file:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
                 continue
@@ -30,7 +31,7 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
                 record = json.loads(line)
                 int(record["step"])
             except (ValueError, KeyError, TypeError):
-                if not line.endswith(b"\n"):  # it is being written
+                if not line.endswith("\n"):  # it is being written
                     return
                 raise RunError(f"{path} line {number} is damaged: delete that line") from None
             yield record
@@ -44,7 +45,8 @@ def read_metrics(folder: Path) -> Curve:
 def read_run(folder: Path) -> RunFolder:
     is_run = (folder / "config.yaml").is_file() and (folder / "run.json").is_file()
     require(is_run, f"{folder} is no run folder: it lacks config.yaml or run.json")
-    flags = read_preset(str(folder / "config.yaml"))
+    stored = read_preset(str(folder / "config.yaml"))  # this fills in the secrets that it takes from the environment
+    flags = {name: hidden_flag(name, value) for name, value in stored.items()}
     for start in read_description(folder)["starts"]:
         flags |= {name: digest[:6] for name, digest in start["source"].items()}
     scripts = [name for name in flags if name.endswith(".py") and "/" not in name]

@@ -52,8 +52,6 @@ def check_demonstration(row: dict[str, Any], picked_column: bool = False) -> Non
         raise UnusableRow("it is marked as not to be trained")
     if "label" in row and _as_number(row["label"]) in (0, -1):
         raise UnusableRow("its 'label' marks the reply as bad")
-    if "prompt_messages" in row:
-        raise UnusableRow("it is an episode of a run, which only SFT reads")
     if "rejected" in row and not picked_column and not is_empty(row["rejected"]):
         holds_the_chosen = "messages" in row and row["messages"] == row.get("chosen")
         if not holds_the_chosen:

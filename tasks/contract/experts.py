@@ -6,7 +6,7 @@ import random
 from collections import defaultdict
 from typing import NamedTuple
 
-from runtime.chat import conversations, masking, row_meaning
+from runtime.chat import conversations, masking, played, row_meaning
 from runtime.chat.call_syntax import Schema
 from tasks.contract.reading import DEMONSTRATIONS_CHECKED, missed_rewards
 from tasks.contract.task_file import Task, last_request, request_key
@@ -65,6 +65,8 @@ class Experts:
         return Expert([self._fitting(row.tokens, row.trained) for row in episode.rows()], task)
 
     def _from_data(self, row: DataRow) -> Expert:
+        if "prompt_messages" in row:
+            return self._from_episode(row)
         row_meaning.check_demonstration(row)
         task = Task(self.file, dict(row))
         prompt, tools = _opening(task)  # none, unless the row has the task's columns too
@@ -96,6 +98,12 @@ class Experts:
         if len(opening) > 1 or not prompt:  # only a bare request is put as the task would put it
             prompt = opening
         return Expert([self._render(prompt, own_tools or tools, rest)], task, replies)
+
+    def _from_episode(self, row: DataRow) -> Expert:
+        """A line of a run's eval/ or train/, which has been graded already."""
+        examples = played.played_examples(self.file.chat, row)
+        self._require_unseen(request_key(last_request(row["messages"][: row["prompt_messages"]])))
+        return Expert([self._fitting(tokens, masking.trained_positions(trained)) for tokens, trained in examples])
 
     def _conversation(self, row: DataRow) -> tuple[list[Message] | str, list[Schema]]:
         if self.file.expert_messages:

@@ -72,6 +72,7 @@ def test_run_trains_in_the_users_folder_with_an_installed_launch_config(cleanrft
     ran = cleanrft("run", "--config_file=configs/accelerate/cpu.yaml", "grpo_multistep", *flags)
     assert ran.returncode == 0, ran.stderr
     assert [step["step"] for step in read_jsonl(tmp_path / "run" / "metrics.jsonl")] == [0, 1]
+    assert "Open page.html in a browser" in cleanrft("report", "run", "--html", "page.html").stdout
 
 
 @pytest.mark.parametrize("cleanrft", ["wheel", "git"], indirect=True)

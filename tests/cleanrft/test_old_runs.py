@@ -1,6 +1,7 @@
 """`cleanrft export` and `cleanrft report` on folders that earlier releases wrote."""
 
 import pytest
+from pages import browser, texts, view  # noqa: F401
 from test_release import FORMAT_1, FORMAT_2, Folders, finished_run
 from test_stages import assert_same, logits
 
@@ -45,3 +46,13 @@ def test_a_report_keeps_the_releases_apart_and_groups_todays_seeds(recorded, tra
     assert all("(accuracy, step 5)" in row for row in rows[:2])
     report.main([*old_runs, "--episodes", "2"])
     assert capsys.readouterr().out.count("the best episode") == 2
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_page_shows_what_the_runs_kept(recorded, view, release):  # noqa: F811
+    page = view(recorded(release, "grpo_dapo"))
+    assert [title.split()[1] for title in texts(page, "h2")] == ["0", "5"] and texts(page, ".episode .reply")
+    page = view(recorded(release, "selfplay"))
+    assert {"held-out", "generator", "answerer"} <= set(page.locator("#set option").all_text_contents())
+    page = view(recorded(release, "sft"))
+    assert "eval/loss" in texts(page, "figcaption b") and texts(page, ".trained")

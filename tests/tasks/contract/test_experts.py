@@ -93,3 +93,14 @@ def test_boxed_maths_demonstrates_a_rows_own_solution(chat, tmp_path, cells, rep
     rows = write_rows(tmp_path, *({"question": f"Sum {n}?"} | cells for n in range(10)))
     _, (expert,), _ = load_tasks(chat, f"--task boxed_maths --dataset {rows}", chord)
     assert masking.marked(chat, expert).endswith(f"«{reply}<|im_end|>»")
+
+
+def test_a_runs_right_episodes_are_experts(chat, tmp_path, capsys):
+    tasks, _, held_out = load(chat, tmp_path, [ROW])
+    episodes = [task.demonstrate() for task in (*tasks[:2], held_out["default"][0])]
+    episodes[1].correct = False
+    _, (expert,), _ = load(chat, tmp_path, [episode.record("eval", {}) for episode in episodes])
+    (played,) = episodes[0].rows()
+    assert (expert.tokens, expert.trained) == (played.tokens, played.trained)
+    output = capsys.readouterr().out
+    assert "skipped 1: the episode is not right" in output and "skipped 1: its request is held out" in output

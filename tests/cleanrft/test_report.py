@@ -77,3 +77,18 @@ def test_real_runs_and_the_best_and_worst_of_all_of_a_steps_episodes(train, tmp_
     said = capsys.readouterr().out
     assert "best episode, with a reward of 7\n" in said and f"worst episode, with a reward of {lowest:g}\n" in said
     assert read_jsonl(tmp_path / "a/extremes.jsonl")[0]["messages"][0]["content"] in said
+
+
+def test_no_secret_names_a_group(stored, monkeypatch, capsys):
+    monkeypatch.setenv("GRADER_KEY", "sk-0123456789abcdef")
+    report.main([stored("a", [0.1], task_args=["api_key=${oc.env:GRADER_KEY}"]), stored("b", [0.2], task_args=[])])
+    output = capsys.readouterr().out
+    assert "api_key=" in output and "0123456789" not in output
+
+
+@pytest.mark.parametrize(("start", "line_end"), [("", "\r"), ("\ufeff", "\r\n")])
+def test_a_log_that_an_editor_has_saved_reads_the_same(stored, tmp_path, start, line_end):
+    path = tmp_path / stored("a", [0.1, 0.4]) / "metrics.jsonl"
+    clean = read_jsonl(path)
+    path.write_bytes((start + path.read_text().replace("\n", line_end)).encode())
+    assert list(report.read_records(path)) == clean

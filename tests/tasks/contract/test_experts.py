@@ -97,7 +97,7 @@ def test_boxed_maths_demonstrates_a_rows_own_solution(chat, tmp_path, cells, rep
 
 def test_a_runs_right_episodes_are_experts(chat, tmp_path, capsys):
     tasks, _, held_out = load(chat, tmp_path, [ROW])
-    episodes = [task.demonstrate() for task in (*tasks[:2], held_out["default"][0])]
+    episodes = [task.demonstrate() for task in (*tasks[:2], held_out[0])]
     episodes[1].correct = False
     _, (expert,), _ = load(chat, tmp_path, [episode.record("eval", {}) for episode in episodes])
     (played,) = episodes[0].rows()

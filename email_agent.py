@@ -42,7 +42,7 @@ from runtime.chat.tool_formats import hermes_format
 from runtime.engine import client, colocated, evaluation, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing
 from runtime.model.logprobs import TokenLogprobs
-from tasks.contract import Limits, Task, TaskFile, load_task_file, read_tasks, split_tasks
+from tasks.contract import Limits, Task, TaskFile, demonstrated_experts, load_task_file, read_tasks, split_tasks
 from tasks.judge import Judge
 from tasks.mail import questions, tools
 from tasks.mail.judge import JudgedFlags, check_judge_flags, judge_engine_args, judge_outage, start_judge
@@ -241,8 +241,6 @@ def load_mail(args: Args, chat: Chat) -> tuple[Mailbox, TaskFile]:
 def load_other_task(args: Args, chat: Chat) -> TaskFile:
     file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
     file.limits = file.limits._replace(max_observation_tokens=args.max_observation_tokens)
-    if args.warm_start_steps:
-        require(file.demonstrates, f"--warm-start-steps needs a `demonstration()` in {file.path}")
     return file
 
 
@@ -253,6 +251,16 @@ def load_tasks(args: Args, file: TaskFile) -> tuple[list[Task], dict[str, list[T
         all_tasks = [task for own in (tasks, *eval_sets.values()) for task in own]
         questions.require_matchable([text_cell(task.own_row(), "answer") for task in all_tasks])
     return tasks, eval_sets
+
+
+def warm_start_tasks(args: Args, tasks: list[Task]) -> list[Task]:
+    """Of a task file, as many as the warm start draws, less those whose demonstration cannot be trained."""
+    if args.task == MAIL or not args.warm_start_steps:
+        return tasks
+    file = tasks[0].file
+    require(file.demonstrates, f"--warm-start-steps needs a `demonstration()` in {file.path}")
+    drawn = random.Random(args.seed).sample(tasks, min(len(tasks), args.warm_start_steps * args.warm_start_batch_size))
+    return [expert.task for expert in demonstrated_experts(drawn, "the warm start") if expert.task]
 
 
 # ---- The policy and the engine ----
@@ -624,6 +632,7 @@ def main(args: Args) -> None:
     if args.mailbox and not args.dataset:  # --inspect has only the mail to show
         return
     tasks, eval_sets = load_tasks(args, file)
+    imitated = warm_start_tasks(args, tasks)
     if args.inspect:
         for task in tasks[:2]:
             task.show()
@@ -634,6 +643,7 @@ def main(args: Args) -> None:
         args,
         script=__file__,
         task_files=file.sources,
+        trained_rows=file.trained_rows,
         data=(tasks, mailbox and mailbox.digest),  # a resume must find the same
         batch_size=args.tasks_per_step,
         max_steps=args.total_steps,
@@ -653,7 +663,7 @@ def main(args: Args) -> None:
         run.restore(checkpoint.training_tensors(policy.model, optimizer))
         buffer.load(run.state["buffer"])
     else:
-        warm_start(args, policy, tasks)
+        warm_start(args, policy, imitated)
     engine = start_engine(args, chat, policy, run.folder)
     sync_weights(args, engine, policy, run.step)
     feed = feeds.open_feed(args, run, engine, policy, tasks, lambda batch: rollout(args, engine, batch))

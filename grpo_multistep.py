@@ -419,6 +419,7 @@ def main(args: Args) -> None:
         args,
         script=__file__,
         task_files=tasks[0].file.sources,
+        trained_rows=tasks[0].file.trained_rows,
         data=(tasks,),  # a resume must find the same
         batch_size=args.tasks_per_step,
         max_steps=args.total_steps,

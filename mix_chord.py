@@ -39,7 +39,7 @@ from runtime.chat.template import Chat, load_chat
 from runtime.engine import client, colocated, evaluation, feeds, resolve, sampler, scheduler, servers
 from runtime.model import export, forward_check, models, packing, ulysses
 from runtime.model.logprobs import TokenLogprobs
-from tasks.contract import Experts, Task, load_task_file, read_tasks, split_tasks
+from tasks.contract import Task, demonstrated_experts, load_task_file, read_experts, read_tasks, split_tasks
 from utils import checkpoint, flags, health, job, lifetime, metrics
 from utils.config import parse_args
 from utils.episodes import Episode, Request, Row, first_sampled, graded, make_row, own_groups
@@ -122,14 +122,14 @@ def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], list[Row], dict[str,
     file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens, **options)
     tasks = read_tasks(args, file)
     shuffled = random.Random(0).sample(tasks, len(tasks))
-    first_tenth = shuffled[: math.ceil(len(tasks) / 10)] if args.eval_choice == "first" else None
-    tasks, eval_sets = split_tasks(args, tasks, held_out=first_tenth)
+    takes_first_tenth = args.eval_choice == "first" and not file.held_out_rows
+    tasks, eval_sets = split_tasks(args, tasks, shuffled[: math.ceil(len(tasks) / 10)] if takes_first_tenth else None)
     eval_tasks = [task for own in eval_sets.values() for task in own]
     kept = set(map(id, tasks))
     tasks = [task for task in shuffled if id(task) in kept]
 
     shown = [] if args.expert_dataset else tasks[: math.ceil(args.expert_share * len(tasks))]
-    experts = load_experts(args, Experts(tasks, eval_tasks), shown) if args.expert_ratio else []
+    experts = load_experts(args, tasks, shown, eval_tasks) if args.expert_ratio else []
     shown_keys = {task.key for task in shown}
     tasks = [task for task in tasks if task.key not in shown_keys]
     require(tasks, "no task is left to train on once some are split off: add rows, or lower --expert-share")
@@ -137,11 +137,15 @@ def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], list[Row], dict[str,
     return tasks, experts, eval_sets
 
 
-def load_experts(args: Args, experts: Experts, shown: list[Task]) -> list[Row]:
+def load_experts(args: Args, tasks: list[Task], shown: list[Task], eval_tasks: list[Task]) -> list[Row]:
     """The conversations of `--expert-dataset`, or else the demonstrations of the `shown` tasks."""
     if args.expert_dataset:
-        return experts.read(args.source(args.expert_dataset, args.expert_split))
-    return experts.demonstrated(shown, f"--expert-share {args.expert_share:g} of the tasks")
+        experts = read_experts(args.source(args.expert_dataset, args.expert_split), tasks, eval_tasks)
+    else:
+        file = tasks[0].file
+        require(file.demonstrates, f"{file.path} has no `demonstration()`: add one, or give an --expert-dataset")
+        experts = demonstrated_experts(shown, f"--expert-share {args.expert_share:g} of the tasks")
+    return [row for expert in experts for row in expert.rows]
 
 
 # ---- The policy and the engine ----
@@ -519,6 +523,7 @@ def main(args: Args) -> None:
         args,
         script=__file__,
         task_files=tasks[0].file.sources,
+        trained_rows=tasks[0].file.trained_rows,
         data=(tasks, experts),  # a resume must find the same
         batch_size=args.tasks_per_step,
         max_steps=args.total_steps,

@@ -513,6 +513,7 @@ def main(args: Args) -> None:
         fixed=["model_revision", "freeze"],
     )
     run.state.setdefault("strikes", 0)
+    run.evaluate_on(eval_rows)
     spread_sample = as_rows(examples, train_indices[:: math.ceil(len(train_indices) / 1000)])
     run.state["prompting"] = prompting(chat, spread_sample)  # these two are for `cleanrft export`
     run.state["chat_template_kwargs"] = chat.template_kwargs

@@ -18,15 +18,16 @@ from runtime.engine import client, evaluation, resolve, sampler, scheduler, serv
 from runtime.model import forward_check, hardware, models
 from runtime.model.logprobs import TokenLogprobs
 from tasks.contract import Task, TaskFile, load_task_file, read_tasks, split_tasks
-from tasks.contract.reading import check_tasks
+from tasks.contract.reading import describe
 from tasks.contract.splits import evaluated_part, given_sets
 from utils import flags, job, lifetime
 from utils.config import flag_types, parse_args
 from utils.episodes import Episode, own_groups
-from utils.errors import require
+from utils.errors import RunError, require
 from utils.flags import Temperature
 from utils.job import say
-from utils.run import Run
+from utils.run import TRAINED_ROWS, Run
+from utils.seeds import derive_seed
 
 SHARED_WITH_RECIPES = {*flag_types(flags.TaskFlags), *flag_types(flags.EvaluationFlags)}
 OF_TRAINING = {"total_steps", "epochs", "sync_interval", "max_logprob_gap", "gap_per_lag"}
@@ -68,14 +69,35 @@ def load_sets(args: Args, chat: Chat) -> tuple[TaskFile, dict[str, list[Task]]]:
         whole_sets = {"training": tasks}
     elif args.eval_dataset or args.eval_sets:
         whole_sets = given_sets(args, file)
-        check_tasks(file, [task for tasks in whole_sets.values() for task in tasks])
+        describe([task for tasks in whole_sets.values() for task in tasks])
     else:
         require(args.dataset or file.generate_rows, f"{file.path} has no rows: give --eval-dataset or --eval-sets")
-        return file, split_tasks(args, read_tasks(args, file))[1]
+        held_out = split_tasks(args, read_tasks(args, file))[1]["default"]
+        return file, {"default": untrained(args, held_out)}
     sets = {name: evaluated_part(args, whole) for name, whole in whole_sets.items()}
     sizes = [f"{len(sets[name])} of {len(whole)} in {name}" for name, whole in whole_sets.items()]
     say(f"Playing {', '.join(sizes)} (--eval-size)")
+    for name, tasks in sets.items():
+        if not args.training_rows and (seen := len(trained_on(args, tasks))):
+            say(f"warning: {seen} of the {len(tasks)} rows in {name} are training rows of the model's run")
     return file, sets
+
+
+def trained_on(args: Args, tasks: list[Task]) -> set[int]:
+    """The places of those that are training rows of the run whose folder holds the model."""
+    path = Path(args.model).expanduser().resolve().parent / TRAINED_ROWS
+    digests = set(path.read_text().split()) if Path(args.model).expanduser().is_dir() and path.is_file() else set()
+    return {place for place, task in enumerate(tasks) if str(derive_seed(task)) in digests}
+
+
+def untrained(args: Args, held_out: list[Task]) -> list[Task]:
+    """Under other flags, such as --eval-size or --max-model-len, the model's run has held out other rows."""
+    trained = trained_on(args, held_out)
+    advice = "its --eval-size, --max-model-len and data flags give its own held-out rows"
+    require(len(trained) < len(held_out), f"the model's run has trained on all of these rows; {advice}")
+    if trained:
+        say(f"warning: {len(trained)} of those are training rows of the model's run, and are left out; {advice}")
+    return [task for place, task in enumerate(held_out) if place not in trained]
 
 
 def load_sampler(args: Args, chat: Chat) -> sampler.TransformersSampler:
@@ -149,11 +171,15 @@ def evaluate(args: Args) -> None:
             tasks[0].show()
         return
 
+    is_taken = (Path(args.output_dir).expanduser() / "metrics.jsonl").exists()
+    require(not is_taken, f"{args.output_dir} already holds a run: choose another --output-dir")
     job.join_ranks(args.longest_wait)
     run = Run(args, script=__file__, task_files=file.sources, data=(), max_steps=0)
     play_sets(args, run, start_engine(args, chat, run.folder), sets)
     outages = [episode.error for episode in run.evaluated if "outage" in episode.info]
     require(not outages, f"there is no score, since the grader is down: {outages[:1]}")
+    if all(episode.failed for episode in run.evaluated):
+        raise RunError(f"there is no score, since every episode failed: {run.evaluated[0].error}")
     run.log()
     run.logger.close()
     if job.RANK == 0:
@@ -165,4 +191,5 @@ def evaluate(args: Args) -> None:
 
 
 def main(words: list[str]) -> None:
-    lifetime.run_program(lambda: evaluate(parse_args(Args, words)))
+    own_folder = ["--output-dir", Args.output_dir]  # and not that of the run which a --config describes
+    lifetime.run_program(lambda: evaluate(parse_args(Args, [*own_folder, *words])))

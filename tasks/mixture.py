@@ -6,7 +6,7 @@ accelerate launch grpo_multistep.py --task mixture \\
 
 import itertools
 import random
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from typing import Any, NamedTuple
 
 import pydantic
@@ -19,6 +19,7 @@ from utils.data import UnusableRow
 from utils.episodes import Episode
 from utils.errors import RunError, require
 from utils.flags import SplitFlags
+from utils.job import say
 
 COLUMN = "mixture_part"
 MAX_ROWS = 10_000_000
@@ -42,24 +43,37 @@ class Options(pydantic.BaseModel, extra="forbid"):
 class Part(NamedTuple):
     weight: float
     file: TaskFile
-    training: list[dict[str, Any]]
-    held_out: list[dict[str, Any]]
+    training: list[Task]
+    held_out: list[Task]
 
 
 PARTS: dict[str, Part] = {}
 
 
-def read_part(loader: Loader, name: str, options: Options, eval_size: int) -> Part:
+def read_part(loader: Loader, options: Options, eval_size: int) -> Part:
     columns = options.model_dump(include={"question_column", "answer_column"})
     file = loader.task_file(options.task, options.task_args, **columns)
     data = options.model_dump(exclude={"task", "weight", "task_args", *columns})
-    flags = SplitFlags(**data, eval_size=eval_size)
+    shared = {name: getattr(loader.args, name) for name in ("decimal_mark", "tsv_quotes", "eval_choice")}
+    flags = SplitFlags(**data, **shared, eval_size=eval_size)
     training, eval_sets = split_tasks(flags, read_tasks(flags, file))
+    return Part(options.weight, file, training, eval_sets["default"])
 
-    def as_rows(tasks: list[Task]) -> list[dict[str, Any]]:
-        return [task.own_row() | {COLUMN: name} for task in tasks]
 
-    return Part(options.weight, file, as_rows(training), as_rows(eval_sets["default"]))
+def keep_held_out_apart() -> None:
+    """One part may hold out a prompt that another has too. A key of a task's own means nothing to the others."""
+    held_out = {task.wording for part in PARTS.values() for task in part.held_out} - {()}
+    for name, part in PARTS.items():
+        of_others = held_out - {task.wording for task in part.held_out}
+        kept = [task for task in part.training if task.wording not in of_others]
+        require(kept, f"the other parts hold out all prompts of {name}")
+        if repeats := len(part.training) - len(kept):
+            say(f"{repeats} tasks of {name} repeat one that another part holds out, and were removed from training")
+        part.training[:] = kept
+
+
+def as_rows(name: str, tasks: Iterable[Task]) -> list[dict[str, Any]]:
+    return [task.own_row() | {COLUMN: name} for task in tasks]
 
 
 def configure(loader: Loader, **parts: Any) -> None:
@@ -72,7 +86,11 @@ def configure(loader: Loader, **parts: Any) -> None:
         except pydantic.ValidationError as error:
             problems = "; ".join(": ".join([*map(str, one["loc"]), one["msg"]]) for one in error.errors())
             raise RunError(f"--task-args {name}: {problems}. A part has {', '.join(Options.model_fields)}") from error
-        PARTS[name] = read_part(loader, name, checked, eval_size // len(parts))
+        PARTS[name] = read_part(loader, checked, eval_size // len(parts))
+    keep_held_out_apart()
+    if loader.args.eval_dataset or loader.args.eval_sets:  # the parts' own are then neither evaluated nor trained
+        for part in PARTS.values():
+            part.held_out.clear()
     are_agents = {part.file.is_agent for part in PARTS.values()}
     require(len(are_agents) == 1, "the parts of a mixture must all be agents, which have `run`, or none")
     if are_agents == {True}:
@@ -87,14 +105,14 @@ def generate_rows() -> list[dict[str, Any]]:
     counts = [round(rows_a_weight * part.weight) for part in PARTS.values()]
     require(sum(counts) <= MAX_ROWS, f"these weights need {sum(counts):,} rows: give the lightest part fewer")
     rows = []
-    for part, count in zip(PARTS.values(), counts, strict=True):
+    for (name, part), count in zip(PARTS.items(), counts, strict=True):
         shuffled = random.Random(0).sample(part.training, len(part.training))  # a file may be sorted
-        rows += [*part.held_out, *itertools.islice(itertools.cycle(shuffled), count)]
+        rows += as_rows(name, [*part.held_out, *itertools.islice(itertools.cycle(shuffled), count)])
     return rows
 
 
 def held_out_rows(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    held_out = {stable_text(row) for part in PARTS.values() for row in part.held_out}
+    held_out = {stable_text(row) for name, part in PARTS.items() for row in as_rows(name, part.held_out)}
     return [row for row in rows if stable_text(row) in held_out]
 
 
@@ -104,7 +122,7 @@ class Environment:
     def __init__(self, row: dict[str, Any]) -> None:
         name = row.pop(COLUMN, None)
         if name not in PARTS:
-            raise UnusableRow(f"its {COLUMN!r} is none of {', '.join(PARTS)}")
+            raise UnusableRow(f"it needs a column {COLUMN!r} that names its part: {', '.join(PARTS)}")
         vars(self).update(part_name=name, row_text=stable_text(row), part_env=PARTS[name].file.environment(row))
 
     def __getattr__(self, name: str) -> Any:

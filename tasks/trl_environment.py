@@ -30,6 +30,7 @@ def generate_rows(count: int = 1000) -> list[dict[str, Any]]:
 
 
 def check_at_start(tasks: list[Task]) -> None:
+    trl_rewards.require_columns(tasks)
     for task in {str(task.row.get("environment")): task for task in tasks}.values():
         try_a_reply(task)
 

@@ -58,7 +58,18 @@ def configure(loader: Loader, rewards: Any, weights: Any = None, tools: Any = ()
 
 
 def check_at_start(tasks: list[Task]) -> None:
+    require_columns(tasks)
     try_a_reply(tasks[0])
+
+
+def require_columns(tasks: list[Task]) -> None:
+    """A set without a function's column would have None in it, and another function would decide what is correct."""
+    environment = tasks[0].file.own_class
+    lacking = environment.columns - {name for task in tasks for name in task.own_row()} - {"prompt"}
+    for name, reward in environment.rewards.items():
+        parameters = inspect.signature(reward.function).parameters.values()
+        needed = lacking.intersection(one.name.lower() for one in parameters if one.default is one.empty)
+        require(not needed, f"{name} takes {', '.join(needed)}, and no row of one of the sets has that column")
 
 
 def call_with(function: Callable[..., Any], columns: dict[str, Any]) -> Any:

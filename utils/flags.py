@@ -192,7 +192,7 @@ class EvaluationFlags(SplitFlags, EngineFlags):
 
 
 @dataclass
-class TaskFlags(DataFlags, EpisodeFlags):
+class TaskFlags(SplitFlags, EpisodeFlags):
     """The task file, and how its rows and the model's calls are read."""
 
     task: TaskName = "calculator"  # path of a task file, or the name of one in tasks/; see docs/own_task.md

@@ -15,6 +15,7 @@ from utils.checkpoint import Checkpoints, require_resumable, weights_digest
 from utils.config import settings
 from utils.episodes import Episode
 from utils.errors import RunError, require
+from utils.files import write_atomically
 from utils.flags import ScheduleFlags, TrainFlags
 from utils.job import say
 from utils.logger import Logger, append_episodes, claim_folder, last_logged_step
@@ -24,6 +25,8 @@ from utils.seeds import derive_seed, seed_everything, shuffled_index
 T = TypeVar("T")
 ALWAYS_FIXED = ("model", "lora_rank", "lora_alpha", "lora_targets", "seed", "decimal_mark")
 EVAL_TRANSCRIPTS = 8
+TRAINED_ROWS = "trained_rows.txt"
+EPISODE_LIMITS = ("max_response_tokens", "max_episode_tokens", "max_turns", "max_model_len")
 
 
 class Run:
@@ -39,6 +42,7 @@ class Run:
         max_items: float = math.inf,
         task_files: dict[str, Path] | None = None,
         fixed: Collection[str] = (),
+        trained_rows: Sequence[int] = (),
     ) -> None:
         """A resume may change neither the `repr` of `data` nor the flags in `fixed`. The source files are copied."""
         self.args, self.batch_size = args, batch_size
@@ -72,6 +76,8 @@ class Run:
         self._protect_final_model()
         first_step = self.step + 1 if self.resumed else 0
         self.logger = Logger(self.folder, args, first_step, self.planned_steps, script, task_files)
+        if trained_rows and job.RANK == 0:  # so that `cleanrft eval` takes none of them for held out
+            write_atomically(self.folder / TRAINED_ROWS, "".join(f"{digest}\n" for digest in trained_rows))
         self.shown_errors: set[str] = set()  # the types whose traceback has been printed
         self.evaluated: list[Episode] = []  # the outcomes of the last evaluation
         self.examples: list[Episode] = []  # a few of its episodes, whole
@@ -81,12 +87,23 @@ class Run:
         """The checkpoint's own best is linked again, since a later step may have taken its place."""
         best = self.state.get("best_step")
         measures = [name for name in now if name.startswith("eval_") and name != "eval_interval"]
+        measures += [name for name in EPISODE_LIMITS if name in now]
+        if now.get("eval_samples", 1) > 1 and now["eval_temperature"] is None:
+            measures.append("temperature")
         is_comparable = all(before.get(name, now[name]) == now[name] for name in measures)
         if best is not None and not (is_comparable and best in self.checkpoints.steps()):
             say(f"resume: the best step, {best}, is pruned or was evaluated otherwise, so the next evaluation is best")
             self.state["best_score"] = None
         if job.RANK == 0:
             self.checkpoints.link_best(best)
+
+    def evaluate_on(self, rows: object) -> None:
+        """A best score that was reached on other rows no longer counts."""
+        digest = derive_seed(rows)
+        if self.state.get("evaluated_on", digest) != digest and self.state.get("best_score"):
+            say("resume: the evaluation's rows have changed, so the next evaluation is best")
+            self.state["best_score"] = None
+        self.state["evaluated_on"] = digest
 
     def _protect_final_model(self) -> None:
         (reached,) = job.gather([last_logged_step(self.folder)] if job.RANK == 0 else [])

@@ -21,6 +21,9 @@ class Evaluator:
     sets: Mapping[str, Sequence[Any]]  # of tasks, by name
     rollout: Rollout
 
+    def __post_init__(self) -> None:
+        self.run.evaluate_on(self.sets)
+
     @property
     def batch_size(self) -> int:
         """In tasks. The transformers sampler decodes no more than one tree at a time."""

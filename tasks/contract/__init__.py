@@ -1,7 +1,7 @@
 """What a recipe needs to train on a task file. docs/own_task.md has the contract."""
 
 from tasks.contract.environment import EndEpisode, Limits, Tool
-from tasks.contract.experts import Experts
+from tasks.contract.experts import demonstrated_experts, read_experts
 from tasks.contract.loading import Loader, load_task_file
 from tasks.contract.reading import read_tasks
 from tasks.contract.splits import split_tasks
@@ -10,14 +10,15 @@ from tasks.contract.worker import Worker
 
 __all__ = [
     "EndEpisode",
-    "Experts",
     "Limits",
     "Loader",
     "Task",
     "TaskFile",
     "Tool",
     "Worker",
+    "demonstrated_experts",
     "load_task_file",
+    "read_experts",
     "read_tasks",
     "split_tasks",
 ]

@@ -243,7 +243,7 @@ class TaskEnvironment:
     async def play_written(self, replies: Iterable[str | Message]) -> None:
         """Go on with these in the place of sampled replies, until the task ends the episode."""
         with task_at_fault():
-            for written in replies:
+            for written in [replies] if isinstance(replies, str | dict) else replies:
                 message = {"content": written} if isinstance(written, str) else _as_reply(written)
                 sampled = self._tool_format.as_sampled(message, self._episode.tokens, self._schemas)
                 completion, reply = self.read_reply(sampled)
@@ -331,7 +331,8 @@ class TaskEnvironment:
         if metrics := optional(self._own, "metrics"):
             with task_at_fault():
                 given = await self._worker.call(metrics, **wanted_by(metrics, episode=self._episode))
-                require(isinstance(given, dict), f"{self._file}: metrics() must return a dictionary of numbers")
+                are_numbers = isinstance(given, dict) and not any(isinstance(value, str) for value in given.values())
+                require(are_numbers, f"{self._file}: metrics() must return a dictionary of numbers, not {given!r:.200}")
                 numbers = {str(name): float(value) for name, value in given.items() if value is not None}
                 self._episode.info["metrics"] = {name: value for name, value in numbers.items() if math.isfinite(value)}
 

@@ -1,21 +1,21 @@
 """Rows to imitate, from a task's `demonstration()` or from conversations, in the very tokens of an episode."""
 
-import contextlib
 import itertools
 import random
-from collections import defaultdict
 from typing import NamedTuple
 
 from runtime.chat import conversations, masking, played, row_meaning
 from runtime.chat.call_syntax import Schema
-from tasks.contract.reading import DEMONSTRATIONS_CHECKED, missed_rewards
-from tasks.contract.task_file import Task, last_request, request_key
+from tasks.contract.held_out import KnownTasks, exchanges
+from tasks.contract.reading import DEMONSTRATIONS_CHECKED, as_task, missed_rewards
+from tasks.contract.task_file import Task, TaskFile
 from utils.chat import Message
 from utils.data import DataRow, UnusableRow, numbered, usable_rows
 from utils.episodes import Row, TaskError
-from utils.errors import require
 from utils.job import progress, say
 from utils.sources import Source
+
+REPLY_COLUMNS = (*conversations.LIST_COLUMNS, "output", "completion", "response")
 
 
 class Expert(NamedTuple):
@@ -24,140 +24,140 @@ class Expert(NamedTuple):
     replies: tuple[Message, ...] = ()  # none where they are the task's own demonstration
 
 
-class Experts:
-    """Makes expert rows for `tasks`, and leaves out those that ask what one of the `held_out` tasks asks."""
+def demonstrated_experts(tasks: list[Task], name: str) -> list[Expert]:
+    """Without the tasks whose demonstration cannot be trained, which are counted."""
+    rows = numbered(({"task": task} for task in progress(tasks, "demonstrations")), "task")
+    return list(usable_rows(rows, lambda row: _demonstration(row["task"]), name))
 
-    def __init__(self, tasks: list[Task], held_out: list[Task]) -> None:
-        self.file = tasks[0].file
-        self.asking: dict[int, list[Task]] = defaultdict(list)
-        for task in tasks:
-            for key in task.request_keys():
-                self.asking[key].append(task)
-        self.held_out = {key for task in held_out for key in task.request_keys()}
-        # A request that most tasks share, as when a game hides its problem, gives none away.
-        self.held_out -= {key for key, same in self.asking.items() if len(same) > max(len(tasks) / 2, 1)}
-        self.usual_tools = _opening(tasks[0])[1]
 
-    def demonstrated(self, tasks: list[Task], name: str) -> list[Row]:
-        problem = f"{self.file.path} has no `demonstration()`: add one, or give an --expert-dataset"
-        require(self.file.demonstrates, problem)
+def read_experts(source: Source, tasks: list[Task], held_out: list[Task]) -> list[Expert]:
+    """Without the rows that give a held-out task away, which are counted."""
+    file, known = tasks[0].file, KnownTasks(tasks, held_out)
+    rows = progress(source.rows(conversations.COLUMNS), "expert rows")
+    experts = list(usable_rows(rows, lambda row: _read_expert(file, known, row), source.name, source.remarks))
+    _say_missed_rewards(experts)
+    return experts
 
-        def convert(row: DataRow) -> Expert:
-            return self._demonstration(row["task"])
 
-        rows = numbered(({"task": task} for task in progress(tasks, "demonstrations")), "task")
-        return [row for expert in usable_rows(rows, convert, name) for row in expert.rows]
+def _demonstration(task: Task) -> Expert:
+    try:
+        episode = task.play_written(lambda own: own.demonstration())
+    except TaskError as error:
+        raise UnusableRow(f"its demonstration failed: {error.cause!r}"[:200]) from error
+    if not episode.turns:
+        raise UnusableRow("its demonstration is empty")
+    return Expert([_fitting(task.file, row.tokens, row.trained) for row in episode.rows()], task)
 
-    def read(self, source: Source) -> list[Row]:
-        rows = progress(source.rows(conversations.COLUMNS), "expert rows")
-        experts = list(usable_rows(rows, self._from_data, source.name, source.remarks))
-        _say_missed_rewards(experts)
-        return [row for expert in experts for row in expert.rows]
 
-    def _demonstration(self, task: Task) -> Expert:
-        self._require_unseen(task.request)
+def _read_expert(file: TaskFile, known: KnownTasks, row: DataRow) -> Expert:
+    if "prompt_messages" in row:
+        return _from_episode(file, known, row)
+    row_meaning.check_demonstration(row)
+    task = as_task(file, row)
+    prompt = task.opening()[0] if task else []
+    if task and prompt:
+        known.require_unseen(task)
+    conversation = _conversation(file, row, prompt)
+    if conversation is None:
+        assert task
+        row.read.update(row)
+        row.notes.add("it holds no conversation, so the task's `demonstration()` is trained")
+        return _demonstration(task)
+    messages, tools = conversation
+    if isinstance(messages, str):
+        tokens, trained = masking.text_example(file.chat, messages, row.notes)
+        return Expert([_fitting(file, tokens, masking.trained_positions(trained))])
+
+    known.require_unseen_conversation(messages)
+    opening, rest = _at_first_reply(messages, [prompt, *known.usual_prompts])
+    replies = tuple(message for message in rest if message["role"] == "assistant")
+    if _mentions(prompt, opening[-1]["content"]):
+        row.read.update(row)
+    else:
+        task = known.asked_by(opening)
+    if not task:
+        return Expert([_render(file, opening, tools or _tools_for(known, opening, replies), rest)])
+    prompt, tasks_tools = task.opening()
+    if len(opening) == 1 and prompt:  # a bare request is put as the task would put it
+        opening = prompt
+    return Expert([_render(file, opening, tools or tasks_tools, rest)], task, replies)
+
+
+def _from_episode(file: TaskFile, known: KnownTasks, row: DataRow) -> Expert:
+    """A line of a run's eval/ or train/, which has been graded already."""
+    examples = played.played_examples(file.chat, row)
+    known.require_unseen_conversation(row["messages"])
+    if task := as_task(file, row.get("row") or {}):
+        known.require_unseen(task)
+    return Expert([_fitting(file, tokens, masking.trained_positions(trained)) for tokens, trained in examples])
+
+
+def _conversation(
+    file: TaskFile, row: DataRow, prompt: list[Message]
+) -> tuple[list[Message] | str, list[Schema]] | None:
+    """The row's messages or text, and its tools. None where it is only a problem, whose `prompt` the task has made."""
+    if file.expert_messages:
         try:
-            episode = task.play_written(lambda own: own.demonstration())
-        except TaskError as error:
-            raise UnusableRow(f"its demonstration failed: {error.cause!r}"[:200]) from error
-        if not episode.turns:
-            raise UnusableRow("its demonstration is empty")
-        return Expert([self._fitting(row.tokens, row.trained) for row in episode.rows()], task)
-
-    def _from_data(self, row: DataRow) -> Expert:
-        if "prompt_messages" in row:
-            return self._from_episode(row)
-        row_meaning.check_demonstration(row)
-        task = Task(self.file, dict(row))
-        prompt, tools = _opening(task)  # none, unless the row has the task's columns too
-        if prompt:
-            self._require_unseen(request_key(last_request(prompt)))
-        try:
-            messages, own_tools = self._conversation(row)
-        except UnusableRow:
-            if not (prompt and self.file.demonstrates) or self.file.expert_messages:
-                raise
-            row.read.update(row)
-            row.notes.add("it holds no conversation, so the task's `demonstration()` is trained")
-            return self._demonstration(task)
-        if isinstance(messages, str):
-            tokens, trained = masking.text_example(self.file.chat, messages, row.notes)
-            return Expert([self._fitting(tokens, masking.trained_positions(trained))])
-
-        opening, rest = _at_first_reply(messages)
-        request = last_request(opening)
-        self._require_unseen(request_key(request))
-        replies = tuple(message for message in rest if message["role"] == "assistant")
-        if prompt and request in last_request(prompt):
-            row.read.update(row)
-        elif len(same := self.asking.get(request_key(request), [])) == 1:
-            (task,) = same
-            prompt, tools = _opening(task)
-        else:
-            return Expert([self._render(opening, own_tools or self._tools_for(opening, replies), rest)])
-        if len(opening) > 1 or not prompt:  # only a bare request is put as the task would put it
-            prompt = opening
-        return Expert([self._render(prompt, own_tools or tools, rest)], task, replies)
-
-    def _from_episode(self, row: DataRow) -> Expert:
-        """A line of a run's eval/ or train/, which has been graded already."""
-        examples = played.played_examples(self.file.chat, row)
-        self._require_unseen(request_key(last_request(row["messages"][: row["prompt_messages"]])))
-        return Expert([self._fitting(tokens, masking.trained_positions(trained)) for tokens, trained in examples])
-
-    def _conversation(self, row: DataRow) -> tuple[list[Message] | str, list[Schema]]:
-        if self.file.expert_messages:
-            return [conversations.read_message(message) for message in self.file.expert_messages(row)], []
-        return conversations.read_conversation(row)
-
-    def _tools_for(self, opening: list[Message], replies: tuple[Message, ...]) -> list[Schema]:
-        """A row that lists no tools gets those of the task, unless it calls others."""
-        names = {tool.get("function", tool).get("name") for tool in self.usual_tools}
-        called = {call["function"]["name"] for reply in replies for call in reply.get("tool_calls", [])}
-        lists_tools = any("<tools>" in message["content"] for message in opening)
-        return self.usual_tools if called <= names and not lists_tools else []
-
-    def _render(self, opening: list[Message], tools: list[Schema], rest: list[Message]) -> Row:
-        """Piece by piece, as an episode grows, so that no template rewrites an earlier turn."""
-        chat, tool_format = self.file.chat, self.file.tool_format
-        tokens = chat.prompt(*tool_format.write_prompt(opening, tools))
-        trained: list[int] = []
-        rest = conversations.with_tool_names(conversations.unwrapped_results(chat, rest, tool_format.native))
-        for is_reply, run in itertools.groupby(rest, key=lambda message: message["role"] == "assistant"):
-            messages = list(run)
-            if not is_reply:
-                tokens += chat.follow_up(tokens[-1], tool_format.write(messages, [])[0])
-                continue
-            if len(messages) > 1:
-                raise UnusableRow("one reply follows another, which no episode has")
-            sampled = tool_format.as_sampled(messages[0], tokens, tools).tokens
-            if messages[0].get("weight") != 0:
-                trained += range(len(tokens), len(tokens) + len(sampled))
-            tokens += sampled
-        return self._fitting(tokens, trained)
-
-    def _fitting(self, tokens: list[int], trained: list[int]) -> Row:
-        length, limit = trained[-1] + 1, self.file.limits.max_model_len
-        if length > limit:
-            raise UnusableRow(f"the demonstration is too long for --max-model-len {limit}")
-        return Row(tokens[:length], trained, {})
-
-    def _require_unseen(self, request: int | None) -> None:
-        if request in self.held_out:
-            raise UnusableRow("its request is held out for evaluation")
+            return [conversations.read_message(message) for message in file.expert_messages(row)], []
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise UnusableRow(f"expert_messages() failed: {error!r}"[:200]) from error
+    try:
+        messages, tools = conversations.read_conversation(row)
+        if isinstance(messages, str) and _mentions(prompt, messages):
+            raise UnusableRow("its 'text' is the task's input, and it has no reply")
+        return messages, tools
+    except UnusableRow:
+        if prompt and file.demonstrates and not any(name in row for name in REPLY_COLUMNS):
+            return None
+        raise
 
 
-def _opening(task: Task) -> tuple[list[Message], list[Schema]]:
-    with contextlib.suppress(TaskError):
-        return task.opening()
-    return [], []
+def _mentions(prompt: list[Message], text: str) -> bool:
+    return any(text.strip() in message["content"] for message in prompt)
 
 
-def _at_first_reply(messages: list[Message]) -> tuple[list[Message], list[Message]]:
-    for index, message in enumerate(messages):
-        if index > 0 and message["role"] == "assistant" and message.get("weight") != 0:
+def _at_first_reply(messages: list[Message], prompts: list[list[Message]]) -> tuple[list[Message], list[Message]]:
+    """A reply that one of the task's `prompts` has too is a worked example, and no expert's."""
+    worked_examples = {exchange for prompt in prompts for exchange in exchanges(prompt)}
+    for index, (message, exchange) in enumerate(zip(messages, exchanges(messages), strict=True)):
+        is_trained = message["role"] == "assistant" and message.get("weight") != 0
+        if index > 0 and is_trained and exchange not in worked_examples:
             return messages[:index], messages[index:]
     raise UnusableRow("no reply to train on")
+
+
+def _tools_for(known: KnownTasks, opening: list[Message], replies: tuple[Message, ...]) -> list[Schema]:
+    """A row that lists no tools gets those that all tasks have, unless it calls others."""
+    names = {tool.get("function", tool).get("name") for tool in known.usual_tools}
+    called = {call["function"]["name"] for reply in replies for call in reply.get("tool_calls", [])}
+    return known.usual_tools if called <= names and not _mentions(opening, "<tools>") else []
+
+
+def _render(file: TaskFile, opening: list[Message], tools: list[Schema], rest: list[Message]) -> Row:
+    """Piece by piece, as an episode grows, so that no template rewrites an earlier turn."""
+    chat, tool_format = file.chat, file.tool_format
+    tokens = chat.prompt(*tool_format.write_prompt(opening, tools))
+    trained: list[int] = []
+    rest = conversations.with_tool_names(conversations.unwrapped_results(chat, rest, tool_format.native))
+    for is_reply, run in itertools.groupby(rest, key=lambda message: message["role"] == "assistant"):
+        messages = list(run)
+        if not is_reply:
+            tokens += chat.follow_up(tokens[-1], tool_format.write(messages, [])[0])
+            continue
+        if len(messages) > 1:
+            raise UnusableRow("one reply follows another, which no episode has")
+        sampled = tool_format.as_sampled(messages[0], tokens, tools).tokens
+        if messages[0].get("weight") != 0:
+            trained += range(len(tokens), len(tokens) + len(sampled))
+        tokens += sampled
+    return _fitting(file, tokens, trained)
+
+
+def _fitting(file: TaskFile, tokens: list[int], trained: list[int]) -> Row:
+    length, limit = trained[-1] + 1, file.limits.max_model_len
+    if length > limit:
+        raise UnusableRow(f"the demonstration is too long for --max-model-len {limit}")
+    return Row(tokens[:length], trained, {})
 
 
 def _say_missed_rewards(experts: list[Expert]) -> None:

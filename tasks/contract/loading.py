@@ -1,5 +1,6 @@
 """`--task FILE`: importing the file, checking that it keeps the contract, and giving it its options."""
 
+import asyncio
 import dataclasses
 import functools
 import importlib.util
@@ -131,7 +132,8 @@ def _check_contract(module: Any, path: Path) -> None:
 def call_own(path: Path, name: str, function: Callable[[], Any]) -> Any:
     """A function of the file, without which the run cannot start."""
     try:
-        return function()
+        result = function()
+        return asyncio.run(result) if inspect.iscoroutine(result) else result
     except RunError:
         raise
     except Exception as error:

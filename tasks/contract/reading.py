@@ -11,7 +11,7 @@ from runtime.chat.template import BREAK
 from runtime.model.packing import common_prefix
 from tasks.contract.environment import optional
 from tasks.contract.loading import call_own, own_traceback
-from tasks.contract.task_file import Task, TaskFile, last_request, request_key, stable_text
+from tasks.contract.task_file import Task, TaskFile, stable_text, wording
 from tasks.contract.worker import Worker
 from utils.chat import Message
 from utils.data import DataRow, UnusableRow, numbered, usable_rows
@@ -44,15 +44,20 @@ def read_tasks(args: DataFlags, file: TaskFile, check_row: RowCheck | None = Non
         if not _are_plain(rows):  # a checkpoint cannot tell such rows from others
             file.fixed_flags.append("task_args")
         tasks = _Reader(file, check_row, generated=True).read(numbered(rows, "task"), str(file.path))
-    check_tasks(file, tasks)
+    check_at_start(tasks)
+    describe(tasks)
     return tasks
 
 
-def check_tasks(file: TaskFile, tasks: list[Task]) -> None:
+def describe(tasks: list[Task]) -> None:
     _say_tool_format(tasks[0])
-    if check_at_start := file.check_at_start:
-        call_own(file.path, "check_at_start", lambda: check_at_start(tasks))
     _check_demonstrations(tasks)
+
+
+def check_at_start(tasks: list[Task]) -> None:
+    file = tasks[0].file
+    if own_check := file.check_at_start:
+        call_own(file.path, "check_at_start", lambda: own_check(tasks))
 
 
 def _are_plain(rows: list[Any]) -> bool:
@@ -89,7 +94,7 @@ def _some_columns(file: TaskFile) -> set[str]:
 class _Look(NamedTuple):
     own: Any  # the file's environment, which is closed
     prompt: str | None  # an agent has none until it runs
-    request: int | None
+    wording: tuple[int, ...]
     split_key: str | None
 
 
@@ -99,12 +104,10 @@ def _look_at(file: TaskFile, row: DataRow) -> _Look:
     async def look() -> _Look:
         async with Worker(Episode(group=0), file.timing, inline=True) as worker:
             env = await file.build(row, worker)
-            prompt = request = None
-            if not file.is_agent:
-                messages, prompt = await env.rendered_prompt()
-                request = request_key(last_request(messages))
+            messages, prompt = ([], None) if file.is_agent else await env.rendered_prompt()
             split_key = optional(env.own, "split_key")
-            return _Look(env.own, prompt, request, stable_text(await worker.call(split_key)) if split_key else None)
+            own_key = stable_text(await worker.call(split_key)) if split_key else None
+            return _Look(env.own, prompt, wording(messages), own_key)
 
     try:
         look().send(None)
@@ -138,7 +141,7 @@ class _Reader:
                 _require_column(row, column)
                 row.read.add(column)
         try:
-            self._try_out(task, row)
+            self.try_out(task, row)
         except TaskError as failure:
             error = failure.cause
             if isinstance(error, UnusableRow | RunError):
@@ -157,18 +160,21 @@ class _Reader:
             self.check_row(row)
         return task
 
-    def _try_out(self, task: Task, row: DataRow) -> None:
+    def try_out(self, task: Task, row: DataRow) -> None:
         """Find the task's key, and tell `row` what the environment has read of its own copy."""
         own_row = task.own_row()
-        own, prompt, task.request, split_key = _look_at(self.file, own_row)
+        own, prompt, task.wording, split_key = _look_at(self.file, own_row)
         if prompt is not None:
             self._require_room(prompt)
             if BREAK in prompt:  # such as in a prompt that was stored with its template applied
                 row.notes.add("special tokens are spelt out, and read as text; give plain messages")
-        task.key, task.has_split_key = derive_seed(split_key or prompt or task), split_key is not None
         # Of a row that is kept for later, or taken whole, any column may be in use.
         is_kept = any(value is own_row for value in getattr(own, "__dict__", {}).values())
-        row.read |= set(row) if is_kept or not own_row.read else own_row.read
+        used = set(own_row) if is_kept or not own_row.read else set(own_row.read)
+        cells = {name: value for name, value in task.own_row().items() if name in used} if prompt is None else None
+        task.key = derive_seed(split_key or prompt or stable_text(cells))  # an agent has no prompt yet
+        task.has_split_key = split_key is not None
+        row.read |= used
         row.notes |= own_row.notes
 
     def _require_room(self, prompt: str) -> None:
@@ -181,6 +187,15 @@ class _Reader:
         self.counted_prompt, self.counted_tokens = prompt, len(self.file.chat.encode(prompt))
         if self.counted_tokens >= limit:
             raise UnusableRow(f"the prompt is too long for --max-model-len {limit}")
+
+
+def as_task(file: TaskFile, cells: dict[str, Any]) -> Task | None:
+    """A row of other data, if it has what the task needs."""
+    task, reader = Task(file, dict(cells)), _Reader(file, check_row=None, generated=True)
+    with contextlib.suppress(TaskError, UnusableRow):
+        reader.try_out(task, DataRow(cells))
+        return task
+    return None
 
 
 def _require_column(row: DataRow, column: str) -> None:

@@ -5,11 +5,12 @@ import random
 import re
 from collections.abc import Callable, Hashable, Iterable
 
-from tasks.contract.reading import read_source
+from tasks.contract.reading import check_at_start, read_source
 from tasks.contract.task_file import Task, TaskFile
 from utils.errors import require
 from utils.flags import SplitFlags
 from utils.job import say
+from utils.seeds import derive_seed
 
 Key = Callable[[Task], Hashable]
 
@@ -27,7 +28,7 @@ def split_tasks(
     sets = {name: evaluated_part(args, whole) for name, whole in given.items()}
     sets = sets or {"default": whole_sets["default"][: args.eval_size or None]}
 
-    key = _split_key(tasks)
+    key = split_key(tasks)
     unseen = _without(tasks, sets.values(), key)
     repeats = len(tasks) - len(unseen)
     # One file as both sets is a test of the plumbing, and it would leave nothing.
@@ -35,6 +36,8 @@ def split_tasks(
     if not on_purpose:
         tasks = unseen
         require(tasks, "no task is left to train on once some are held out: add rows, or give --eval-dataset")
+
+    tasks[0].file.trained_rows = [derive_seed(task) for task in tasks]
 
     sizes = []
     for name, whole in whole_sets.items():
@@ -54,7 +57,10 @@ def given_sets(args: SplitFlags, file: TaskFile) -> dict[str, list[Task]]:
     """All of `--eval-dataset` as "default", and all of each of `--eval-sets`."""
     sources = {"default": args.eval_dataset} if args.eval_dataset else {}
     sources |= named_sources(args.eval_sets)
-    return {name: read_source(file, args.evaluation_source(source)) for name, source in sources.items()}
+    sets = {name: read_source(file, args.evaluation_source(source)) for name, source in sources.items()}
+    for tasks in sets.values():
+        check_at_start(tasks)
+    return sets
 
 
 def named_sources(entries: Iterable[str]) -> dict[str, str]:
@@ -84,7 +90,7 @@ def evaluated_part(args: SplitFlags, tasks: list[Task]) -> list[Task]:
     return tasks[:count]
 
 
-def _split_key(tasks: list[Task]) -> Key:
+def split_key(tasks: list[Task]) -> Key:
     """Rows with one prompt are one problem, unless most share theirs: then the problem is hidden from the prompt."""
     if any(task.has_split_key for task in tasks):
         return lambda task: task.key

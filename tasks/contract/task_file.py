@@ -44,6 +44,7 @@ class TaskFile:
     columns: dict[str, str] = field(default_factory=dict)  # a name that the task reads, and the data's own for it
     row_options: list[str] = field(default_factory=list)  # the given options that only `generate_rows` takes
     fixed_flags: list[str] = field(default_factory=list)  # that a resume may not change
+    trained_rows: list[int] = field(default_factory=list)  # the digest of each, once they are split
     skipped_media: bool = False  # whether a row was skipped for a column, such as an image, that the task ignores
     ungraded: dict[int, tuple[TaskEnvironment, Worker]] = field(default_factory=dict)  # by the `id` of the episode
 
@@ -76,12 +77,7 @@ class Task:
     row: dict[str, Any]  # as it was read
     key: int = 0  # tasks with one key are the same problem, and stay on one side of the split
     has_split_key: bool = False  # the key is the file's own, and not that of the prompt
-    request: int | None = None  # the `request_key` of the user's last message in its prompt
-
-    def request_keys(self) -> set[int]:
-        """How other data may word this problem: as its prompt does, or as one of its cells."""
-        keys = {request_key(cell) for cell in self.row.values() if isinstance(cell, str)}
-        return keys if self.request is None else keys | {self.request}
+    wording: tuple[int, ...] = ()  # of its prompt
 
     def _renamed_row(self) -> dict[str, Any]:
         """The file's own rows lack the columns of a user's evaluation set, and stay as they are."""
@@ -174,14 +170,16 @@ class Task:
         return self.play_written(lambda own: replies or own.demonstration(), graded=True)
 
     def opening(self) -> tuple[list[Message], list[Schema]]:
-        """The prompt and the tools, as the task gives them. An agent runs up to its first call."""
+        """The prompt and the tools, as the task gives them; none if it fails. An agent runs up to its first call."""
 
         async def ask() -> tuple[list[Message], list[Schema]]:
             async with self.open(Episode(group=0)) as env:
                 await env.prompt()
                 return env.own_transcript, env.tool_schemas
 
-        return scheduler.wait(scheduler.submit(ask()))
+        with contextlib.suppress(TaskError):
+            return scheduler.wait(scheduler.submit(ask()))
+        return [], []
 
     def show(self) -> None:
         """For `--inspect`."""
@@ -196,12 +194,14 @@ class Task:
         return stable_text(self._renamed_row())
 
 
-def last_request(messages: list[Message]) -> str:
-    return next((message["content"].strip() for message in reversed(messages) if message["role"] == "user"), "")
-
-
-def request_key(text: str) -> int:
+def text_key(text: str) -> int:
     return hash(" ".join(text.split()))
+
+
+def wording(prompt: list[Message]) -> tuple[int, ...]:
+    """The key of each system's or user's message, and last that of all of them together."""
+    texts = [message["content"] for message in prompt if message["role"] in ("system", "user")]
+    return (*map(text_key, texts), text_key(" ".join(texts))) if texts else ()
 
 
 def stable_text(value: Any) -> str:

@@ -167,3 +167,29 @@ def test_the_intervals_cover_the_truth_95_times_in_100(samples):
         covered.append((low < 0.3 < high, least < -0.06 < most, most - least < 0.3 / samples**0.25))
     score, difference, is_narrow = (statistics.fmean(column) for column in zip(*covered, strict=True))
     assert 0.92 < score < 0.98 and difference > 0.92 and is_narrow > 0.8
+
+
+def test_rows_that_the_models_run_trained_on_are_not_scored_as_held_out(train, tmp_path, capsys):
+    train("--total-steps 1 --eval-size 5")
+    words = f"--config {tmp_path}/run/config.yaml --model {tmp_path}/run/final --eval-size 20 --output-dir"
+    evaluate(f"{words} {tmp_path}/again".split())
+    assert outcome(tmp_path / "again", 0) == outcome(tmp_path / "run", 1)
+    assert "15 of those are training rows" in capsys.readouterr().out
+    with pytest.raises(RunError, match="again already holds a run: choose"):
+        evaluate(f"{words} {tmp_path}/again".split())
+
+
+def test_a_configs_folder_is_not_taken(run, monkeypatch):
+    monkeypatch.setattr(lifetime, "run_program", lambda program: program())
+    monkeypatch.setattr(evaluation, "evaluate", lambda args: folders.append(args.output_dir))
+    folders = []
+    evaluation.main(["--config", f"{run}/config.yaml"])
+    evaluation.main(["--config", f"{run}/config.yaml", "--output-dir", "mine"])
+    assert folders == ["runs/eval", "mine"]
+
+
+def test_there_is_no_score_where_every_episode_fails(tiny, tmp_path):
+    source = support.NOISY_TASK.read_text() + "\n    def metrics(self):\n        return {'kind': 'text'}\n"
+    flags = f"--model {tiny} --task {write_task(tmp_path, source)} --rollout transformers --max-response-tokens 2"
+    with pytest.raises(RunError, match=r"every episode failed: .*not \{'kind': 'text'\}"):
+        evaluate(f"{flags} --eval-size 2 --output-dir {tmp_path}/run".split())

@@ -79,3 +79,18 @@ def test_what_a_recipe_needs_of_a_task_is_named_at_once(recipe, tiny, tmp_path, 
     monkeypatch.delattr(recipe, "load_policy")
     with pytest.raises(RunError, match=message):
         train(recipe, tiny, tmp_path / "run", f"--task {support.NOISY_TASK} {flags}")
+
+
+def test_a_warm_start_skips_and_counts_demonstrations_that_cannot_be_trained(tiny, tmp_path, capsys):
+    source = """
+        import noisy_task
+        def generate_rows(): return noisy_task.generate_rows(20)
+
+        class Environment(noisy_task.Environment):
+            def demonstration(self):
+                return ["Fine", "long " * 3000, None][len(self.question) % 3]
+    """
+    flags = f"--task {write_task(tmp_path, source)} --warm-start-steps 2 --total-steps 0"
+    train(email_agent, tiny, tmp_path / "run", flags)
+    output = capsys.readouterr().out
+    assert "is too long for" in output and "its demonstration failed" in output and "warm start 2 of 2" in output

@@ -177,3 +177,12 @@ def test_an_episode_with_a_secret_keeps_neither_its_text_nor_its_tokens(train, t
     assert "open-sesame" not in text and "NaN" not in text
     found = {("<hidden>" in line, "sequences" in json.loads(line)) for line in text.splitlines()}
     assert found == {(True, False), (False, True)} and json.loads(text.splitlines()[0])["rewards"] == {"part": 1}
+
+
+def test_a_best_on_other_rows_is_replaced(train, scored, tmp_path):
+    scored(0, 0.9, 0.5)
+    flags = f"--eval-dataset {support.write_tasks(tmp_path / 'test.jsonl', 1)} --task-args count=20 --resume"
+    train(flags + " --total-steps 1")
+    support.write_tasks(tmp_path / "test.jsonl", 2)
+    train(flags + " --total-steps 2")
+    assert checkpoints(tmp_path / "run")[0] == "step_2"

@@ -175,3 +175,21 @@ def test_the_other_recipes_train_on_it(recipe, tiny, tmp_path):
     recipe.main(parse_args(recipe.Args, support.small_run(tiny, tmp_path / "run", flags)))
     step = support.read_jsonl(tmp_path / "run/metrics.jsonl")[-1]
     assert step["episodes/failed"] == 0 and {"eval/task/ping/reward", "eval/task/sums/accuracy"} <= step.keys()
+
+
+def questions(name, numbers, **cells):
+    return write_rows([{"question": f"Sum {n}", "answer": n} | cells for n in numbers], name)
+
+
+def test_no_part_trains_on_a_prompt_that_another_holds_out(chat):
+    first, second = questions("a.jsonl", range(30)), questions("b.jsonl", range(29, -1, -1), source="b")
+    parts = {name: {"task": "boxed_maths", "dataset": file} for name, file in (("a", first), ("b", second))}
+    _, training, held_out = load(chat, parts)
+    assert not {task.row["question"] for task in training} & {task.row["question"] for task in held_out}
+
+
+def test_a_parts_own_evaluation_rows_are_not_trained_when_the_run_has_others(chat):
+    files = {"dataset": questions("a.jsonl", range(10)), "eval_dataset": questions("b.jsonl", range(10, 20))}
+    given = questions("c.jsonl", [20], mixture_part="a")
+    _, training, held_out = load(chat, {"a": {"task": "boxed_maths"} | files}, f"--eval-dataset {given}")
+    assert sorted(task.row["answer"] for task in training) == list(range(10)) and len(held_out) == 1

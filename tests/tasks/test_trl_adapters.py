@@ -229,3 +229,12 @@ def test_a_run_tells_the_step_and_keeps_the_users_file(tiny, tmp_path):
     assert [step["task/step"] for step in steps] == [0, 1, 2] and any(step["grad_norm"] > 0 for step in steps)
     assert "upper" in support.read_jsonl(tmp_path / "run/samples.jsonl")[0]["extra"]
     assert [file.read_text() for file in (tmp_path / "run/source").rglob("mine.py")] == [REWARDS]
+
+
+def test_an_evaluation_set_that_lacks_a_functions_column_is_refused(chat):
+    other = write_rows([{"prompt": ASKED, "answer": "1/2"}], "other.jsonl")
+    rows = [{"prompt": ASKED, "solution": "1/2"}]
+    options = {"rewards": "trl.rewards:accuracy_reward"}
+    args, tasks = start(chat, "trl_rewards", options, rows, f"--eval-dataset {other}")
+    with pytest.raises(RunError, match="accuracy_reward takes solution, and no row"):
+        grpo.split_tasks(args, tasks)

@@ -104,3 +104,61 @@ def test_a_runs_right_episodes_are_experts(chat, tmp_path, capsys):
     assert (expert.tokens, expert.trained) == (played.tokens, played.trained)
     output = capsys.readouterr().out
     assert "skipped 1: the episode is not right" in output and "skipped 1: its request is held out" in output
+
+
+SPELLING = """
+    def generate_rows():
+        return [{"id": n, "word": f"w{n // 2}"} for n in range(60)]
+
+    class Environment:
+        def __init__(self, row):
+            self.word = row["word"]
+
+        def reward(self):
+            return 1
+
+        def demonstration(self):
+            return "Done"
+"""
+OPENINGS = {
+    "an agent's request": "[('user', f'Spell {word}.')]",
+    "after a worked example": "[('user', 'Spell it.'), ('assistant', 'i t'), ('user', f'Spell {word}.')]",
+    "in the system message": "[('system', f'The word is {word}.'), ('user', 'Spell it.')]",
+}
+
+
+@pytest.mark.parametrize("place", OPENINGS)
+def test_no_wording_of_a_held_out_task_is_trained(chat, tmp_path, place):
+    ask = "client.chat.completions.create(model='m', messages=self.opening())" if "agent" in place else "self.opening()"
+    source = f"""{SPELLING}
+        def opening(self):
+            word = self.word
+            return [dict(role=role, content=content) for role, content in {OPENINGS[place]}]
+
+        def {"run(self, client)" if "agent" in place else "prompt(self)"}:
+            return {ask}
+    """
+    tasks, demonstrated, held_out = load_tasks(chat, f"--task {write_task(tmp_path, source)}", chord)
+    words = {task.row["word"] for task in held_out}
+    assert not words & {task.row["word"] for task in tasks}
+    own = type(tasks[0].environment())
+    reply = {"role": "assistant", "content": "Done"}
+    rows = [{"messages": [*own({"word": f"w{n}"}).opening(), reply]} for n in range(30)]
+    for data in (rows, [{"word": f"w{n}"} for n in range(30)]):
+        _, experts, _ = load(chat, tmp_path, data, source)
+        assert len(experts) == 30 - len(words)
+        trained = {chat.decode([row.tokens[n] for n in row.trained]) for row in experts + demonstrated}
+        assert trained == {"Done<|im_end|>"}
+
+
+def test_a_row_with_a_held_out_split_key_is_no_expert(chat, tmp_path):
+    source = FEW_PARCELS.replace("[::30]", "[:60]")
+    tasks, experts, _ = load(chat, tmp_path, parcels.generate_rows()[:60], source)
+    assert len(experts) == len(tasks) < 54
+
+
+def test_a_text_that_the_task_takes_as_input_is_not_imitated(chat, tmp_path):
+    source = SPELLING.replace('"word"', '"text"')
+    source += "        def prompt(self): return [dict(role='user', content=self.word)]"
+    _, (expert,), _ = load(chat, tmp_path, [{"text": "other"}], source)
+    assert masking.marked(chat, expert).endswith("«Done<|im_end|>»")

@@ -139,6 +139,14 @@ FIGURES = {
         "cases",
         minutes=3,
     ),
+    "page": Figure(
+        "A page of 10,000 episodes is written in under 10 s, and usable in under 3 s.",
+        lambda results: (page := results[0]["10,000 episodes"])["written in, s"] < 10 and page["usable in, s"] < 3,
+        "page_speed",
+        "cases",
+        minutes=1,
+        needs="Chromium, playwright",
+    ),
     "free_running": Figure(
         "With slow tools, free-running plays 1.3 times the episodes of lock step, or more.",
         column("episodes a minute", lambda rates: rates[-1] >= 1.3 * rates[1]),

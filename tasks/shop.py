@@ -1,5 +1,7 @@
 """The database and the questions that `sql.py` uses when it is given none."""
 
+import contextlib
+import functools
 import itertools
 import random
 import sqlite3
@@ -23,17 +25,25 @@ MEASURES = {
 WORDINGS = {"item": "for the {}", "city": "in {}", "seller": "by {}", "year": "in {}"}
 
 
-def build() -> sqlite3.Connection:
+def connect() -> sqlite3.Connection:
+    """To a copy of its own."""
+    database = sqlite3.connect(":memory:", check_same_thread=False)
+    database.deserialize(_image())
+    return database
+
+
+@functools.cache
+def _image() -> bytes:
     rng = random.Random(0)
     sales = []
     for _ in range(600):
         item, city, seller, year = (rng.choice(values) for values in VALUES.values())
         sales.append((item, city, seller, rng.randint(1, 90), rng.randint(5, 900), year))
-    database = sqlite3.connect(":memory:", check_same_thread=False)
-    with database:
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
         database.execute(SCHEMA)
         database.executemany("INSERT INTO sales VALUES (?, ?, ?, ?, ?, ?)", sales)
-    return database
+        database.commit()
+        return database.serialize()
 
 
 def generate_rows() -> list[dict[str, str]]:

@@ -36,7 +36,7 @@ def connect(name: str) -> sqlite3.Connection:
             raise UnusableRow(f"its database is not in {OPTIONS['databases']}")
         database = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, check_same_thread=False)
     elif name == shop.NAME:
-        database = shop.build()
+        database = shop.connect()
     else:
         raise UnusableRow("it names a database: give --task-args databases=FOLDER")
     database.text_factory = lambda text: text.decode(errors="replace")  # some of Spider's are not UTF-8

@@ -1,4 +1,4 @@
-# A 350M model learns text to SQL through its own tool calls, on a CPU.
+# Text to SQL for a 350M model, through its own tool calls, on a CPU.
 task: sql
 model: ibm-granite/granite-4.0-350m
 lora_rank: 16

@@ -251,7 +251,6 @@ def main(args: Args) -> None:
     if RANK == 0:
         policy.save_pretrained(args.output_dir / "final", state_dict=weights)
         tokenizer.save_pretrained(args.output_dir / "final")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -175,13 +175,6 @@ def _wandb_table(samples: list[dict[str, Any]]) -> Any:
     return wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
 
 
-def write_records(path: Path, records: list[dict[str, Any]]) -> None:
-    """Replace a JSON Lines file of the run folder."""
-    if job.RANK == 0:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, "".join(json.dumps(record) + "\n" for record in records))
-
-
 def append_episodes(path: Path, records: Iterable[dict[str, Any]]) -> None:
     """One at a time, so that no more than one is ever held as text."""
     if job.RANK == 0:

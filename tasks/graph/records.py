@@ -1,5 +1,6 @@
 """What the game on a graph leaves in a run's logs: its metrics, and the files of each round."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -11,9 +12,16 @@ from tasks.graph.questions import Task
 from tasks.graph.swarm import Executor
 from utils.episodes import Episode
 from utils.errors import require
-from utils.job import say
-from utils.logger import write_records
+from utils.files import write_atomically
+from utils.job import RANK, say
 from utils.metrics import eval_metrics, mean_or_nan
+
+
+def write_records(path: Path, records: list[dict[str, Any]]) -> None:
+    """Replace a JSON Lines file of the run folder."""
+    if RANK == 0:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, "".join(json.dumps(record) + "\n" for record in records))
 
 
 def task_metrics(groups: list[list[Episode]]) -> dict[str, float]:

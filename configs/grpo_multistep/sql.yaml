@@ -2,9 +2,10 @@
 task: sql
 model: ibm-granite/granite-4.0-350m
 lora_rank: 16
-learning_rate: 1.0e-4
-total_steps: 12
-tasks_per_step: 6
+learning_rate: 5.0e-5
+std_level: none  # dividing by the deviation would make the 0.1 for a query that runs count as much as a right answer
+total_steps: 6
+tasks_per_step: 8
 group_size: 4
 max_turns: 2
 max_response_tokens: 72

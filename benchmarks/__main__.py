@@ -66,6 +66,7 @@ def main() -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("name", nargs="?", choices=FIGURES, metavar="NAME", help="the figure to rerun")
     parser.add_argument("--seeds", type=int, nargs="+", help="in the place of the stored ones")
+    parser.add_argument("--data", type=Path, help="the folder of public data, for a figure that needs it")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--small", action="store_true", help="only see that it runs, at a size that proves nothing")
     choice.add_argument("--save", action="store_true", help="store the new results, and rebuild the docs' tables")
@@ -81,6 +82,11 @@ def main() -> None:
         parser.error(f"{options.name} learns nothing, and takes no --seeds")
     if options.seeds:
         commands = with_seeds(commands, options.seeds)
+    if options.data and "--data" not in figure.needs:
+        parser.error(f"{options.name} reads no public data, and takes no --data")
+    if options.data:
+        flag = shlex.join(["--data", str(options.data)])
+        commands = {name: f"{command} {flag}" for name, command in commands.items()}
     if options.small:
         commands = {name: f"{command} {figure.small}" for name, command in commands.items()}
     (ROOT / "runs/benchmarks").mkdir(parents=True, exist_ok=True)

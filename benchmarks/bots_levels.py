@@ -19,15 +19,15 @@ from utils.lifetime import run_program
 MODELS = {"weak": "HuggingFaceTB/SmolLM2-135M-Instruct", "strong": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 
 
-def main(save: bool = False) -> None:
+def main(tasks_per_level: int = 10, save: bool = False) -> None:
     result, levels = provenance(), len(maths.LEVELS)
-    data = testbed.write_rows(testbed.RUNS / "levels" / "tasks.jsonl", maths.generate_rows(10))
+    data = testbed.write_rows(testbed.RUNS / "levels" / "tasks.jsonl", maths.generate_rows(tasks_per_level))
     flags = f"--dataset {data} --measure rate {testbed.SAMPLER}"
     flags += " --max-turns 2 --max-response-tokens 20 --max-model-len 1024"
     testbed.run_all("bots_selector", {f"levels/{name}": f"{flags} --model {model}" for name, model in MODELS.items()})
     for name, model in MODELS.items():
         rates = [row["rate"] for row in read_rows(testbed.RUNS / "levels" / name / "pass_rates.jsonl")]
-        result[model] = [round(statistics.fmean(rates[level::levels]), 2) for level in range(levels)]
+        result[model] = {f"level {level}": statistics.fmean(rates[level::levels]) for level in range(levels)}
     report("bots_levels", result, save)
 
 

@@ -1,5 +1,6 @@
 """Each published figure, with the claim that a rerun must bear out. Its commands are those of its stored results."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -50,13 +51,19 @@ def speed(workload: str, ratio: float, minutes: int, needs: str) -> Figure:
     return Figure(claim, lambda runs: runs[0]["speedup"] >= ratio, f"speed_{workload}", "speed", minutes, small, needs)
 
 
+def cases(result: Result) -> list[dict[str, float]]:
+    return [case for name, case in result.items() if name not in PROVENANCE]
+
+
 def column(name: str, holds: Callable[[list[float]], bool]) -> Check:
     """A check of one column of a table of cases."""
-    return lambda results: holds([case[name] for key, case in results[0].items() if key not in PROVENANCE])
+    return lambda results: holds([case[name] for case in cases(results[0])])
 
 
 FIGURES = {
     "demo": learning("`make demo` gains 50 points.", gains(50), "demo_seed_0 demo_seed_1 demo_seed_2", 9),
+    "sql": learning("The SQL agent gains 15 points.", gains(15), "sql_3 sql_4 sql_5", 45),
+    "minimal": learning("GRPO in one file gains 30 points.", gains(30), "minimal_0 minimal_1 minimal_2", 8, "vLLM"),
     "chord": learning("CHORD's demo gains 50 points.", gains(50), "chord_default", 8),
     "parcels": learning(
         "On a task of two calls, CHORD goes from under 10% to over 60%, and GRPO stays under 30%.",
@@ -86,15 +93,32 @@ FIGURES = {
         minutes=9,
         needs="vLLM, cleanrft[tasks]",
     ),
+    "random_walker": Figure(
+        "On FrozenLake, walkers that do not read the map reach the goal in under 25% of their walks.",
+        column("per cent that reach the goal", lambda shares: max(shares) < 25),
+        "random_walker",
+        "cases",
+        minutes=1,
+    ),
     "bots_methods": experiment("BOTS beats random selection in a mostly hopeless pool.", "bots_methods", 8),
     "chord_methods": experiment("CHORD-mu beats both GRPO and SFT.", "chord_methods", 23),
     "email_methods": experiment("REC's clip keeps stale training from collapsing.", "email_methods", 19),
     "selfplay_methods": experiment("Paid for hardness, the generator poses harder tasks.", "selfplay_methods", 19),
     "trl_curves": experiment("Our GRPO learns as TRL's does.", "trl_curves", 12, "trl"),
-    "speed_short": speed("short", 1.7, 13, "vLLM, trl, GSM8K in data/"),
-    "speed_tools": speed("tools", 5, 25, "vLLM, trl, BFCL in data/, 18 GB of memory"),
+    "lag": experiment("Free-running ends at most 5 points behind lock step.", "lag", 25, "vLLM"),
+    "speed_short": speed("short", 1.7, 13, "vLLM, trl"),
+    "speed_tools": speed("tools", 5, 25, "vLLM, trl, 18 GB of memory"),
     "speed_turns": speed("turns", 3, 6, "vLLM, trl"),
-    "speed_sft": speed("sft", 1.4, 5, "trl, OASST in data/"),
+    "speed_sft": speed("sft", 1.4, 5, "trl"),
+    "compile": Figure(
+        "`--compile` gives the same gradient, to a thousandth of its norm.",
+        column("first gradient's norm", lambda norms: math.isclose(*norms, rel_tol=1e-3)),
+        "update_speed",
+        "cases",
+        minutes=3,
+        small="--pass-tokens 64 --passes 1 --steps 2 --backend eager",
+        needs="g++",
+    ),
     "memory": Figure(
         "A long sequence takes less memory than one copy of its logits.",
         lambda results: (long := list(results[0].values())[-1])["chain"] < long["one copy of all logits"],
@@ -109,6 +133,38 @@ FIGURES = {
         "host_work",
         "cases",
         minutes=1,
+    ),
+    "bots_selection": Figure(
+        "BOTS updates and selects among a million tasks in under a second.",
+        column("seconds to update and select", lambda seconds: seconds[0] < 1),
+        "bots_selection",
+        "cases",
+        minutes=1,
+        small="--tasks 1000",
+    ),
+    "bots_levels": Figure(
+        "In BOTS's generated pool, the 360M model passes the easiest level more often than the 135M one.",
+        column("level 0", lambda rates: rates[1] > rates[0]),
+        "bots_levels",
+        "cases",
+        minutes=5,
+        small="--tasks-per-level 1",
+    ),
+    "grader": Figure(
+        "The maths grader gives the expected verdict on 99% of each set of published answers.",
+        lambda results: all(case["as expected"] >= 0.99 * case["cases"] for case in cases(results[0])),
+        "bots_parts",
+        "cases",
+        minutes=1,
+        needs="GSM8K, MATH-500 and AIME 2024 in --data",
+    ),
+    "mailbox": Figure(
+        "Among 500,000 mails, the median search takes under 20 ms.",
+        column("median search, ms", lambda times: times[0] < 20),
+        "mailbox_speed",
+        "cases",
+        minutes=4,
+        small="--mails 300",
     ),
     "task_rows": Figure(
         "The check at the start takes under 0.5 ms a row.",

@@ -34,7 +34,7 @@ import tyro
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "lib"))  # for its tiny models
 
-from benchmarks.lib.record import ROOT, provenance, write_jsonl
+from benchmarks.lib.record import ROOT, provenance
 from runtime.model import hardware
 from utils import job
 from utils.errors import require
@@ -158,19 +158,13 @@ def sft_row_lines(args: Args) -> list[tuple[str, str]]:
     return [("SFT's rows, a rank's own", f"{own:.2f} s, ahead of the step"), ("SFT's rows, all", f"{whole:.2f} s")]
 
 
-def speed_lines(args: Args, model: str, folder: Path) -> list[tuple[str, str]]:
-    """The `tools` workload of speed.py, on generated tools."""
+def speed_lines(args: Args, model: str) -> list[tuple[str, str]]:
     if not importlib.util.find_spec("trl"):
         return [("`tools` beside TRL", "not run: needs trl")]
-    rows = []
-    for number in range(32):
-        tools = [{"name": f"tool_{number}_{index}", "description": "Look a record up."} for index in range(10)]
-        rows.append({"function": tools, "question": [[{"role": "user", "content": "Go."}]]})
-    write_jsonl(folder / "bfcl" / "BFCL_v4_multiple.json", rows)
     size = ["--steps", "1", "--prompts", "1", "--rollout", "transformers"] if args.rehearse else ["--steps", "5"]
     # In bf16, the large biases of a random model set sampler and trainer apart. The checks above watch the gap.
     workload = ["--workload", "tools", "--max-logprob-gap", "10"]
-    result = last_json("benchmarks/speed.py", *workload, "--model", model, "--data", str(folder), *size)
+    result = last_json("benchmarks/speed.py", *workload, "--model", model, *size)
     if isinstance(result, str):
         return [("`tools` beside TRL", result)]
     lines = []
@@ -209,7 +203,7 @@ def main(args: Args) -> None:
         lines += checksum_lines(args)
         lines += sft_row_lines(args)
         write()
-        lines += speed_lines(args, model, folder)
+        lines += speed_lines(args, model)
     report = write()
     print(f"\n{report}\nThis is in {args.output}")
     require("FAILED" not in report, "some checks failed")

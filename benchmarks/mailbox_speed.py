@@ -53,13 +53,14 @@ def main(mails: int = 500_000, save: bool = False) -> None:
         queries = write_mbox(Path(folder, "mail.mbox"), mails)
         clock, times = Stopwatch(), []
         mailbox = open_mailbox(f"{folder}/mail.mbox", folder)
-        result |= {"import seconds": round(clock.elapsed()), "peak GB": round(peak_memory_gb(), 2)}
-        result["database GB"] = round(next(Path(folder).glob("*.db")).stat().st_size / 1e9, 2)
+        figures: dict[str, float] = {"import, s": clock.elapsed(), "peak GB": peak_memory_gb()}
+        figures["database GB"] = next(Path(folder).glob("*.db")).stat().st_size / 1e9
         for inbox, keywords in queries:
             start = time.perf_counter()
             require(mailbox.search(inbox, "2024-12-31", keywords), f"nothing found for {json.dumps(keywords)}")
             times.append(1000 * (time.perf_counter() - start))
-    result["search ms"] = {"median": round(statistics.median(times), 1), "slowest": round(max(times), 1)}
+    figures |= {"median search, ms": statistics.median(times), "slowest, ms": max(times)}
+    result[f"{mails:,} mails"] = figures
     report("mailbox_speed", result, save)
 
 

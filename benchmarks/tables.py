@@ -1,4 +1,4 @@
-"""Rebuild the docs' tables and the README's figure from the stored results. Saving a result does this too.
+"""Rebuild the docs' tables from the stored results. Saving a result does this too.
 
     python benchmarks/tables.py
 
@@ -18,7 +18,6 @@ RESULTS = ROOT / "benchmarks" / "results"
 RERUN = "CLEANRFT_RERUN"  # the variable that names a new folder for the runs and the results of a rerun
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PROVENANCE = ("command", "commit", "versions", "hardware")
-CURVES = {"demo_transformers": "GRPO", "chord_default": "CHORD", "email_default": "email agent"}
 Result = dict[str, Any]
 Rows = Iterator[dict[str, str]]
 
@@ -89,11 +88,6 @@ def cases(result: Result) -> Rows:
             }
 
 
-def bfcl(result: Result) -> Rows:
-    scores = {name: f"{value['accuracy']:.0%}" for name, value in result.items() if name not in PROVENANCE}
-    yield {"Model": "trained" if "--model" in result["command"] else "untrained"} | scores
-
-
 def rules(source: str) -> Rows:
     """Not a result: what `cleanrft convert` does with each setting of a source."""
     from cleanrft.convert import SOURCES, translation
@@ -101,7 +95,7 @@ def rules(source: str) -> Rows:
     return translation.as_markdown(SOURCES[source].RULES)
 
 
-KINDS = {kind.__name__: kind for kind in (learning, cost, arms, checks, speed, cases, bfcl)}
+KINDS = {kind.__name__: kind for kind in (learning, cost, arms, checks, speed, cases)}
 
 
 def table(match: re.Match[str]) -> str:
@@ -121,24 +115,9 @@ def rebuilt(page: Path) -> str:
     return re.sub(r"(<!-- (\w+): ([\w ]+) -->\n).*?<!-- end -->", table, page.read_text("utf-8"), flags=re.S)
 
 
-def plot_curves() -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(3.4 * len(CURVES), 2.8), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(1, len(CURVES), sharey=True), CURVES.items(), strict=True):
-        sampled, held_out = load(name)["steps"]["reward/accuracy"], load(name)["eval/accuracy"]
-        axes.plot(range(1, len(sampled) + 1), sampled, alpha=0.6, label="training batches, sampled")
-        axes.plot([*map(int, held_out)], [*held_out.values()], "o", label="held-out, greedy")
-        axes.set(title=title, xlabel="step")
-    figure.axes[0].set_ylabel("accuracy")
-    figure.axes[0].legend(loc="lower right")
-    figure.savefig(RESULTS / "curves.png", dpi=110)
-
-
 def rebuild() -> None:
     for page in PAGES:
         page.write_text(rebuilt(page), "utf-8")
-    plot_curves()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ Gate     Each gains 10 points.
 Primary  The mean heights of the held-out curves are within 3 points of each other.
 """
 
-import shlex
 import sys
 from pathlib import Path
 
@@ -17,25 +16,17 @@ import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.lib import reversal, testbed
+from benchmarks.lib import reversal
 from benchmarks.lib.experiment import Experiment, Options, last_of, mean_of
 from utils.lifetime import run_program
 
 NAME = "trl_curves"
-SAMPLING = f"--rollout transformers {reversal.LIMITS} --temperature 1"
-TRAINING = "--total-steps 150 --tasks-per-step 8 --group-size 8 --learning-rate 1e-4 --adam-betas 0.9 0.999"
 
 
 def main(options: Options) -> None:
     experiment = Experiment(NAME, "grpo_multistep", options)
-    sets = reversal.task_sets()
-    reversal.pretrain(NAME, sets["pretraining"], ["start"])
-    training, scored = (
-        testbed.write_rows(testbed.RUNS / NAME / f"{name}.jsonl", sets[name])
-        for name in ("learnable", experiment.scored_on)
-    )
-    flags = f"{SAMPLING} {TRAINING} --weight-decay 0 --task {shlex.quote(reversal.__file__)} --dataset {training}"
-    flags += f" --model {testbed.final(f'{NAME}/start')} --eval-dataset {scored} --eval-size 0 --eval-interval 25"
+    flags = reversal.grpo_flags(NAME, experiment.scored_on)
+    flags += " --rollout transformers --total-steps 150 --eval-interval 25"
     arms = experiment.run({"cleanrft": flags})
     arms |= experiment.run({"TRL": flags}, script="benchmarks.lib.trl_recipe")
 

@@ -7,7 +7,6 @@ random, so that no group is skipped.
 import contextlib
 import functools
 import importlib
-import json
 import os
 import random
 import statistics
@@ -17,7 +16,8 @@ from unittest import mock
 
 import grpo_multistep as grpo
 from benchmarks.lib import random_reward
-from benchmarks.lib.record import Workload, forward_flops, read_rows, time_trl, trl_settings, write_jsonl
+from benchmarks.lib.prompts import question, tool_request
+from benchmarks.lib.record import Workload, forward_flops, time_trl, trl_settings, write_jsonl
 from cleanrft.runs import read_metrics
 from runtime.chat.template import Chat
 from runtime.engine import scheduler
@@ -40,12 +40,8 @@ def load_prompts(args: Workload) -> list[Prompt]:
     count = args.prompts * args.steps
     if args.workload == "turns":
         return [calculator.Environment(row).prompt() for row in calculator.generate_rows(count)]
-    if args.workload == "short":
-        rows = read_rows(args.data / "gsm8k_train.jsonl")[:count]
-        return [[{"role": "user", "content": row["question"]}] for row in rows]
-    rows = read_rows(args.data / "bfcl" / "BFCL_v4_multiple.json")[:count]
-    system = "You can call these functions:\n"
-    return [[{"role": "system", "content": system + json.dumps(row["function"])}, *row["question"][0]] for row in rows]
+    generate = question if args.workload == "short" else tool_request
+    return [generate(number) for number in range(count)]
 
 
 def recipe_args(args: Workload, folder: Path) -> grpo.Args:
@@ -77,14 +73,13 @@ def recipe_args(args: Workload, folder: Path) -> grpo.Args:
 
 def run_cleanrft(args: Workload, folder: Path) -> dict[str, Any]:
     recipe, prompts = recipe_args(args, folder / "run"), load_prompts(args)
-    flat_prompts = prompts[: int(args.flat_share * len(prompts))]
-    rows = [random_reward.make_row(prompt, args.workload == "turns", prompt in flat_prompts) for prompt in prompts]
+    rows = [random_reward.make_row(prompt, args.workload == "turns") for prompt in prompts]
     write_jsonl(folder / "prompts.jsonl", rows)
     recipe.dataset = recipe.eval_dataset = str(folder / "prompts.jsonl")  # as both sets, so that none is held out
     with mock.patch.object(export, "write_model"):
         grpo.main(recipe)
     steps = read_metrics(folder / "run")[1:]
-    names = [name for name in steps[0] if name.startswith(("time/", "tokens/", "groups/flat", "episodes/turns"))]
+    names = [name for name in steps[0] if name.startswith(("time/", "tokens/", "episodes/turns"))]
     means = {name: statistics.fmean(step[name] for step in steps) for name in names}
     # The sampler's forward pass, the trainer's, and a backward pass of twice that.
     means["step_flops"] = 4 * forward_flops(args.model, means["tokens/forward"], means["tokens/sampled"])

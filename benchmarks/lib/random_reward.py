@@ -9,9 +9,9 @@ from utils.chat import Message
 ANY_PROBLEM = calculator.generate_rows(1)[0]  # the calculator works alike for all
 
 
-def make_row(prompt: list[Message], has_calculator: bool, flat: bool = False) -> dict[str, Any]:
-    """Without a calculator an episode is one turn. All episodes of a `flat` row earn 0."""
-    return {"prompt": prompt, "has_calculator": has_calculator, "flat": flat}
+def make_row(prompt: list[Message], has_calculator: bool) -> dict[str, Any]:
+    """Without a calculator an episode is one turn."""
+    return {"prompt": prompt, "has_calculator": has_calculator}
 
 
 class Environment:
@@ -26,4 +26,4 @@ class Environment:
         return self.calculator.step(reply) if self.row["has_calculator"] else None
 
     def reward(self) -> float:
-        return 0.0 if self.row["flat"] else random.random()
+        return random.random()

@@ -1,7 +1,5 @@
 """What the benchmarks share: how a measurement is taken, and how a result is stored with its provenance."""
 
-import contextlib
-import io
 import itertools
 import json
 import os
@@ -9,10 +7,8 @@ import resource
 import shlex
 import subprocess
 import sys
-import tarfile
-import tempfile
 import timeit
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -41,14 +37,12 @@ class Workload:
     steps: int = 2  # steps of each trainer in a round; the figure is the median over all rounds
     rounds: int = 1  # times that the trainers take turns
     prompts: int = 4  # of a GRPO step
-    flat_share: float = 0.0  # of our prompts, whose samples all get one reward
     microbatch_tokens: int | None = None  # in a GRPO pass of ours (default: about a group on a CPU, 16,384 on a GPU)
     tuned_sequences: int = 2  # in a pass of the tuned TRL on a CPU
     bfloat16: bool = False  # all trainers compute in bf16 on a CPU too, as they do on a GPU
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     rollout: Literal["auto", "colocate", "transformers"] = "auto"  # our sampler
     max_logprob_gap: float | None = None  # for our recipe's alarm (default: the recipe's)
-    data: Path = DATA  # the folder with the data files that docs/benchmarks.md lists
     save: bool = False  # store the result in benchmarks/results
     only: str | None = None  # measure one trainer, in this process
 
@@ -139,15 +133,6 @@ def launch(recipe: list[str], folder: Path, config: str = "cpu") -> None:
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--quiet", "--config_file", str(config_file)]
     run = subprocess.run([*launcher, *recipe, "--output-dir", str(folder)])
     require(run.returncode == 0, "the run failed")
-
-
-@contextlib.contextmanager
-def release_tree() -> Iterator[Path]:
-    """The files of the first release, to measure against."""
-    archive = subprocess.run(["git", "archive", "9caf8d4"], cwd=ROOT, capture_output=True, check=True)
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-        yield Path(folder)
 
 
 def provenance() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A task for the test bed: reverse a number. Its length sets the difficulty, since pretraining has few long ones."""
 
 import random
+import shlex
 from collections.abc import Sequence
 
 from benchmarks.lib import testbed
@@ -69,3 +70,15 @@ def pretrain(experiment: str, rows: Rows, models: Sequence[str]) -> None:
     flags = testbed.pretraining(experiment, conversations)
     runs = {f"{experiment}/{model}": f"{flags} --total-steps {PRETRAINING_STEPS[model]}" for model in models}
     testbed.run_all("sft_fsdp", runs)
+
+
+def grpo_flags(experiment: str, scored_on: str) -> str:
+    """Pretrain the starting model, and return the flags of GRPO on the learnable tasks."""
+    sets = task_sets()
+    pretrain(experiment, sets["pretraining"], ["start"])
+    training, scored = (
+        testbed.write_rows(testbed.RUNS / experiment / f"{name}.jsonl", sets[name]) for name in ("learnable", scored_on)
+    )
+    data = f"--task {shlex.quote(__file__)} --dataset {training} --eval-dataset {scored} --eval-size 0"
+    settings = "--tasks-per-step 8 --group-size 8 --learning-rate 1e-4 --weight-decay 0"
+    return f"--model {testbed.final(f'{experiment}/start')} {data} {LIMITS} {settings}"

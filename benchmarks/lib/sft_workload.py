@@ -1,4 +1,4 @@
-"""The `sft` workload of speed.py: 8 OASST conversations a step, cut at 512 tokens, with no gradient checkpointing.
+"""The `sft` workload of speed.py: 8 generated conversations a step, cut at 512 tokens, with no gradient checkpointing.
 
 TRL gets our tokens and labels in our order, so all trainers train the same tokens in each step. `trl` pads the batch,
 which is its default. `trl-unpadded` takes one sequence a pass, so it computes no padding. Its packing and padding-free
@@ -11,7 +11,8 @@ from typing import Any
 from unittest import mock
 
 import sft_fsdp as sft
-from benchmarks.lib.record import Workload, forward_flops, time_trl, trl_settings
+from benchmarks.lib.prompts import conversation
+from benchmarks.lib.record import Workload, forward_flops, time_trl, trl_settings, write_jsonl
 from cleanrft.runs import read_metrics
 from runtime.chat.template import Chat
 from runtime.model import export
@@ -21,8 +22,10 @@ BATCH = 8
 
 
 def recipe(args: Workload, folder: Path) -> sft.Args:
-    data = str(args.data / "oasst_sharegpt.jsonl")
-    flags = sft.Args(model=args.model, dataset=data, output_dir=str(folder), total_steps=args.steps, batch_size=BATCH)
+    data = folder / "conversations.jsonl"
+    write_jsonl(data, ({"messages": conversation(number)} for number in range(BATCH * args.steps)))
+    flags = sft.Args(model=args.model, dataset=str(data), output_dir=str(folder / "run"))
+    flags.total_steps, flags.batch_size = args.steps, BATCH
     flags.max_model_len, flags.eval_share, flags.save_interval = 512, 0, 0
     flags.microbatch_tokens = 512  # what one sequence a pass takes at most
     flags.learning_rate, flags.warmup_steps, flags.decay = 1e-6, 0, "none"
@@ -33,7 +36,7 @@ def recipe(args: Workload, folder: Path) -> sft.Args:
 def run_cleanrft(args: Workload, folder: Path) -> dict[str, Any]:
     with mock.patch.object(export, "write_model"):
         sft.main(recipe(args, folder))
-    steps = read_metrics(folder)[1:]
+    steps = read_metrics(folder / "run")[1:]
     trained, computed = (sum(step[name] for step in steps) for name in ("tokens/trained", "tokens/forward"))
     return {
         "step_seconds": [step["time/step"] for step in steps],

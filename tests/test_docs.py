@@ -1,5 +1,6 @@
 import dataclasses
 import importlib
+import json
 import os
 import re
 import subprocess
@@ -11,14 +12,16 @@ from support import ROOT, read_jsonl
 from benchmarks import tables
 from runtime.chat.template import Chat
 from runtime.engine.servers import LAUNCHER_VARIABLES
+from tasks import shop
 
 
 def test_the_guide_trains_an_agent_in_an_empty_folder(tiny, tmp_path):
     guide = (ROOT / "docs" / "own_task.md").read_text()
     code, commands = (re.search(rf"```{language}\n(.*?)```", guide, re.S)[1] for language in ("python", "sh"))
     assert len([line for line in code.splitlines() if line]) <= 25
-    (tmp_path / "glossary.py").write_text(code)
+    (tmp_path / "sales.py").write_text(code)
     smaller = f"--model {tiny} --rollout transformers --max-model-len 1000 --max-response-tokens 8 --total-steps 1"
+    smaller += " --eval-size 10"
     environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
     environment["PYTHONPATH"] = str(ROOT)
     for command in commands.splitlines():
@@ -28,9 +31,11 @@ def test_the_guide_trains_an_agent_in_an_empty_folder(tiny, tmp_path):
     assert [step["eval/n"] for step in read_jsonl(tmp_path / "runs/grpo_multistep/metrics.jsonl")] == [10, 10]
     assert (tmp_path / "runs/grpo_multistep/final/model.safetensors").exists()
 
-    call = '<tool_call>{"name": "look_up", "arguments": {"word": "word1"}}</tool_call>'
-    episode, _ = play(Chat(tiny), tmp_path / "glossary.py", [call, "It is meaning37."], row={"word": "word1"})
-    assert "meaning37" in episode.messages[-2]["content"] and episode.reward == 1
+    row = shop.generate_rows()[0]
+    for sql, reward in ((row["query"], 1), ("SELECT 1", 0), ("DROP TABLE sales", 0)):
+        call = f"<tool_call>{json.dumps({'name': 'query', 'arguments': {'sql': sql}})}</tool_call>"
+        episode, _ = play(Chat(tiny), tmp_path / "sales.py", [call, "That is it."], row=row)
+        assert episode.reward == reward
 
 
 def test_the_migration_tables_name_flags_that_exist():

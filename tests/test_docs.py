@@ -29,7 +29,7 @@ def test_the_guide_trains_an_agent_in_an_empty_folder(tiny, tmp_path):
         ran = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert ran.returncode == 0 and "Tool calls are in the text format" in ran.stdout, ran.stdout + ran.stderr
     assert [step["eval/n"] for step in read_jsonl(tmp_path / "runs/grpo_multistep/metrics.jsonl")] == [10, 10]
-    assert (tmp_path / "runs/grpo_multistep/final/model.safetensors").exists()
+    assert (tmp_path / "runs/grpo_multistep/final/adapter_model.safetensors").exists()
 
     row = shop.generate_rows()[0]
     for sql, reward in ((row["query"], 1), ("SELECT 1", 0), ("DROP TABLE sales", 0)):

@@ -64,6 +64,7 @@ def release(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", SOLVED)
+@pytest.mark.slow
 def test_a_copy_of_a_released_task_file_grades_and_trains(release, chat, train, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     task = shutil.copy(release / "tasks" / f"{name}.py", tmp_path / "my_task.py")
@@ -98,6 +99,7 @@ def test_every_released_config_file_exists(release):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow
 def test_copies_of_the_released_presets_parse(release, name):
     presets = list(release.glob(f"configs/{name}/*"))
     assert presets

@@ -101,6 +101,7 @@ def run_a_step(recipe, preset, tiny, folder):
 
 @pytest.mark.skipif(not REFERENCES.exists(), reason="needs reference-configs/ in CLEANRFT_SHARED")
 @pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.slow
 def test_a_reference_config_gives_our_preset_and_runs(converted, tiny, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     recipe, preset, said = converted(REFERENCES / name)

@@ -64,6 +64,7 @@ def hub(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("preset", PRESETS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.slow
 def test_the_fetched_preset_gives_the_same_split_with_no_hub(hub, preset, tiny, capsys):
     recipe = importlib.import_module(preset.parent.name)
     flags = ["--config", str(preset), "--model", tiny, "--max-model-len", "2000"]

@@ -56,6 +56,7 @@ def test_an_adapter_is_merged_and_brings_its_template_settings(adapter, tiny):
 
 
 @pytest.mark.parametrize("name", SCALED_DOWN)
+@pytest.mark.slow
 def test_each_recipe_starts_from_an_adapter(adapter, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     recipe = importlib.import_module(name)

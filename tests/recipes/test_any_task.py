@@ -42,6 +42,7 @@ def train(recipe, model, folder, flags):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.__name__)
+@pytest.mark.slow
 def test_it_trains_and_resumes_bit_for_bit(recipe, tiny, tmp_path, monkeypatch):
     decode = Chat.decode  # a random model writes no call, so some of its replies are read as one
     monkeypatch.setattr(Chat, "decode", lambda chat, ids: CALL if len(ids) in (2, 3, 4) else decode(chat, ids))

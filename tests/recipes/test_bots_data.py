@@ -48,6 +48,7 @@ def test_a_box_is_found_whatever_precedes_it(noise):
     assert maths.last_boxed(noise + r"\boxed{a{b}\}} }") == r"a{b}\}"
 
 
+@pytest.mark.slow
 def test_a_power_tower_fails_and_the_next_answer_is_graded_from_any_thread(monkeypatch):
     monkeypatch.setattr(maths, "GRADER", MathGrader(seconds=3))
     rewards = list(ThreadPoolExecutor(1).map(reward, [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{2^3}"], ["8", "8"]))

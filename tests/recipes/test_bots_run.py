@@ -43,6 +43,7 @@ def test_a_resumed_run_picks_the_same_tasks(train, tmp_path):
     assert support.undocumented(names, "bots_selector") == []
 
 
+@pytest.mark.slow
 def test_measured_pass_rates_are_read_back_and_named_sets_are_scored(train, tmp_path):
     data = support.write_tasks(tmp_path / "tasks.jsonl", 40)
     train(f"--dataset {data} --measure first", "first")

@@ -109,6 +109,7 @@ def test_the_two_trinity_splits(chat, tmp_path, capsys):
 
 @pytest.mark.parametrize("think", [False, True])
 @pytest.mark.parametrize("source", [None, "toolace.json"])
+@pytest.mark.slow
 def test_splits_are_disjoint_and_expert_rows_earn_full_reward(chat, source, think):
     args = chord.Args(dataset=source and str(support.real_data(source)), require_think=think, max_model_len=99_999)
     args.task_args = () if source else ("count=200",)

@@ -39,6 +39,7 @@ def train(command, tmp_path):
 
 
 @pytest.mark.parametrize("flags", ["", "--lora-rank 4 --kl-coef 0.1"])
+@pytest.mark.slow
 def test_a_resumed_run_takes_the_same_expert_rows_and_mu(train, tmp_path, flags):
     flags += " --total-steps 5 --save-interval 2 --keep-checkpoints 0 --expert-ratio 0.2"
     flags += " --mu-peak 1 --mu-hold-steps 1 --mu-decay-steps 4 --mu-valley 0"
@@ -75,6 +76,7 @@ def test_colocated_vllm_with_lora(command, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["chord_phi", "chord_mu", "grpo", "sft"])
+@pytest.mark.slow
 def test_the_presets_run_when_scaled_down(train, tmp_path, name):
     preset = f"--config {support.ROOT}/configs/mix_chord/{name}.yaml"
     full = parse_args(chord.Args, preset.split())

@@ -41,6 +41,7 @@ def train(command, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("flags", ["", "--lora-rank 4"])
+@pytest.mark.slow
 def test_a_resumed_run_replays_the_same_groups(train, tmp_path, flags):
     flags += " --total-steps 4 --save-interval 2 --groups-per-update 4"  # more than a batch, so old ones are needed
     unbroken = train(flags, "unbroken")
@@ -97,6 +98,7 @@ def test_judge_failures_are_counted_and_left_out(train, judge):
     assert step["episodes/discarded"] == pytest.approx(step["reward/failures"] / 12)
 
 
+@pytest.mark.slow
 def test_a_run_whose_judge_goes_down_loses_nothing(train, judge, tmp_path):
     unbroken = train(judge.flags, "unbroken")
     metrics = tmp_path / "run/metrics.jsonl"

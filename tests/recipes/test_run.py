@@ -36,6 +36,7 @@ def noisy_task_with(folder, methods):
     return "--task " + write_task(folder, support.NOISY_TASK.read_text() + textwrap.indent(methods, "    "))
 
 
+@pytest.mark.slow
 def test_the_run_folder(train, tmp_path):
     metrics = train("--total-steps 5 --save-interval 2 --eval-interval 3")
     assert [step["step"] for step in metrics] == [0, 1, 2, 3, 4, 5]
@@ -77,6 +78,7 @@ def test_the_export_is_the_trained_model(train, tiny, tmp_path, monkeypatch, fla
 
 @pytest.mark.parametrize("flags", ["--lora-rank 4 --kl-coef 0.1", "--sync-interval 3 --max-resamples 2 --group-size 2"])
 @pytest.mark.parametrize("stop", [1, 2, 3])  # before, at and after the end of an epoch of six tasks
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, flags, stop):
     data = support.write_tasks(tmp_path / "tasks.jsonl", 6)
     flags += f" --dataset {data} --eval-dataset {data} --total-steps 5 --keep-checkpoints 0 --save-interval {stop}"
@@ -106,6 +108,7 @@ def test_a_checkpoint_in_several_files_resumes_and_takes_no_stray_one(train, tmp
     assert "stray.safetensors is not one of its files" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_resume_that_cannot_work_is_an_error(train, tmp_path, capsys):
     before = train("--save-interval 2")
     other_tasks = f"--dataset {support.write_tasks(tmp_path / 'tasks.jsonl', 9)}"

@@ -50,6 +50,7 @@ def files(folder):
         ("--task-source random --no-shared-context --kl-coef 0", [0, 0], (1,)),
     ],
 )
+@pytest.mark.slow
 def test_each_mode_runs_and_resumes_in_the_middle_of_a_phase(train, tmp_path, flags, roles, cuts):
     flags += " --save-interval 1 --keep-checkpoints 0 --keep-episodes"
     unbroken = train(flags, "unbroken")
@@ -72,6 +73,7 @@ def test_each_mode_runs_and_resumes_in_the_middle_of_a_phase(train, tmp_path, fl
 
 
 @pytest.mark.parametrize("topology", ["dual", "shared"])
+@pytest.mark.slow
 def test_hardness_comes_from_a_frozen_answerer_and_the_kl_restarts_each_phase(train, monkeypatch, topology):
     real_rollout, probes = sp.rollout, []
 
@@ -86,6 +88,7 @@ def test_hardness_comes_from_a_frozen_answerer_and_the_kl_restarts_each_phase(tr
     assert [step["loss/kl"] > 1e-6 for step in steps] == [False, True, False, True]
 
 
+@pytest.mark.slow
 def test_each_role_has_its_own_baseline(train, monkeypatch):
     real_propose, flags = sp.propose, "--std-level batch --generator-learning-rate 0"
 
@@ -133,6 +136,7 @@ def test_two_ranks_through_vllm(command, tmp_path):
     assert len(steps) == 4 and all(step["sampler/logprob_gap"] < 1e-3 < step["grad_norm"] for step in steps)
 
 
+@pytest.mark.slow
 def test_episodes_that_raise_are_left_out_in_both_roles(train, monkeypatch):
     real = noisy_selfplay.Swarm.record
 

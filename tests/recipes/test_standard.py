@@ -39,6 +39,7 @@ def noisy_but(tmp_path):
 
 
 @pytest.mark.parametrize("preset", PRESETS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.slow
 def test_every_preset_parses_and_takes_nothing_from_the_demo(preset):
     recipe = importlib.import_module(preset.parent.name)
     parsed, defaults = settings(parse_args(recipe.Args, ["--config", str(preset)])), settings(recipe.Args())
@@ -47,6 +48,7 @@ def test_every_preset_parses_and_takes_nothing_from_the_demo(preset):
 
 
 @pytest.mark.parametrize("name", SCALED_DOWN)
+@pytest.mark.slow
 def test_a_run_with_no_task_data_or_preset_takes_the_demo_and_says_so(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     recipe, demo = importlib.import_module(name), f"configs/{name}/demo.yaml"
@@ -98,6 +100,7 @@ def test_a_run_with_no_limit_ends_after_one_epoch(name, flags, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("name", SCALED_DOWN)
+@pytest.mark.slow
 def test_the_standard_preset_runs_when_scaled_down(name, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     recipe = importlib.import_module(name)

@@ -127,6 +127,7 @@ def test_no_scorer_runs_a_reply(name, monkeypatch):
 @pytest.mark.parametrize(
     "preset", ["demo", "word_problems", "frozen_lake", "reasoning_products", "gsm8k_boxed", "reverse_text"]
 )
+@pytest.mark.slow
 def test_each_tasks_preset_runs_when_scaled_down(preset, tiny, tmp_path):
     rng = random.Random(0)
     rows = [{"prompt": f"Say {rng.random()}", "answer": "1"} for _ in range(9)]

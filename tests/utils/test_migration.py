@@ -37,6 +37,7 @@ def write_as_format(folder, version):
 
 
 @pytest.mark.parametrize(("version", "cells"), [(1, {"answer": "?", "question": ""}), (2, {"image": "a.png"})])
+@pytest.mark.slow
 def test_a_run_whose_rows_now_differ_goes_on_and_says_what_it_lost(train_bots, tmp_path, capsys, version, cells):
     """Format 1 had other readers, and format 2 let a task file train on a row whose image it did not read."""
     data = support.write_tasks(tmp_path / "tasks.jsonl", 20)

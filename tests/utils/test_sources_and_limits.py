@@ -62,6 +62,7 @@ def test_the_evaluation_set_can_be_of_another_subset(chat):
     assert row.tokens != examples[0]["tokens"]
 
 
+@pytest.mark.slow
 def test_input_past_a_limit_is_refused(inspect_rows, tmp_path):
     with pytest.raises(RunError, match="nested over 100 deep"):
         inspect_rows("deep.jsonl")

@@ -60,6 +60,7 @@ def test_reasoning_that_qwen3_drops_from_earlier_turns_is_trained_where_it_was_w
 
 
 @pytest.mark.parametrize("file", ["oasst_sharegpt.jsonl", "glaive_toolcall.json"])
+@pytest.mark.slow
 def test_labels_on_real_files(family, file):
     chat, stop, name = family
     for _, row in Source(str(support.real_data(file))).rows():

@@ -62,6 +62,7 @@ def conversation(rng):
 
 
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.slow
 def test_each_conversation_is_trained_whole_or_counted(tiny, tmp_path, part):
     trained = counted = 0
     for name in NAMES[part::4]:

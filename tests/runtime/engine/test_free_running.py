@@ -140,6 +140,7 @@ def run_freely(tiny, tmp_path, monkeypatch):
         ("email_agent", "--warm-start-steps 0 --max-turns 2 --max-model-len 2000"),
     ],
 )
+@pytest.mark.slow
 def test_each_recipe_runs_freely(run_freely, capsys, name, flags):
     steps = run_freely(name, flags)
     assert 1 <= max(step["sampler/lag"] for step in steps) <= 2

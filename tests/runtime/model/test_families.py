@@ -28,6 +28,7 @@ def sharing(policy):
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.slow
 def test_the_table_of_families(name, tmp_path, monkeypatch, capsys):
     model = families.save(name, tmp_path / "model")
     gradients.compare(model, tolerance=1e-4)

@@ -67,6 +67,7 @@ def test_a_coroutine_that_exits_fails_its_own_episode(chat):
     assert not failed(play_step(4))
 
 
+@pytest.mark.slow
 def test_a_coroutine_that_blocks_its_loop_fails_its_own_episode(chat):
     play_step = player(chat, FAULTS / "async_block.py", "--rollout-timeout 2")
     (blocked,) = failed(play_step(8))
@@ -86,6 +87,7 @@ def test_the_process_that_an_overdue_episode_waits_for_is_ended(chat):
     assert "sleep" not in [child.name() for child in psutil.Process().children()]
 
 
+@pytest.mark.slow
 def test_a_thread_that_cannot_be_ended_is_counted_and_shown(train, tmp_path, capsys):
     source = TASK + "        def reward(self):\n            return released.wait(600)\n"
     flags = "--rollout-timeout 0.5 --total-steps 1 --tasks-per-step 1 --eval-interval 0"

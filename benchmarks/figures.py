@@ -105,7 +105,7 @@ FIGURES = {
     "email_methods": experiment("REC's clip keeps stale training from collapsing.", "email_methods", 19),
     "selfplay_methods": experiment("Paid for hardness, the generator poses harder tasks.", "selfplay_methods", 19),
     "trl_curves": experiment("Our GRPO learns as TRL's does.", "trl_curves", 12, "trl"),
-    "lag": experiment("Free-running ends at most 5 points behind lock step.", "lag", 25, "vLLM"),
+    "lag": experiment("Free-running ends at most 5 points behind lock step.", "lag", 18, "vLLM"),
     "speed_short": speed("short", 1.7, 13, "vLLM, trl"),
     "speed_tools": speed("tools", 5, 25, "vLLM, trl, 18 GB of memory"),
     "speed_turns": speed("turns", 3, 6, "vLLM, trl"),

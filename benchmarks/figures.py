@@ -100,7 +100,7 @@ FIGURES = {
         "cases",
         minutes=1,
     ),
-    "bots_methods": experiment("BOTS beats random selection in a mostly hopeless pool.", "bots_methods", 8),
+    "bots_methods": experiment("BOTS beats random selection in a mostly hopeless pool.", "bots_methods", 15),
     "chord_methods": experiment("CHORD-mu beats both GRPO and SFT.", "chord_methods", 23),
     "email_methods": experiment("REC's clip keeps stale training from collapsing.", "email_methods", 19),
     "selfplay_methods": experiment("Paid for hardness, the generator poses harder tasks.", "selfplay_methods", 19),

@@ -104,7 +104,7 @@ FIGURES = {
     "chord_methods": experiment("CHORD-mu beats both GRPO and SFT.", "chord_methods", 23),
     "email_methods": experiment("REC's clip keeps stale training from collapsing.", "email_methods", 19),
     "selfplay_methods": experiment("Paid for hardness, the generator poses harder tasks.", "selfplay_methods", 19),
-    "trl_curves": experiment("Our GRPO learns as TRL's does.", "trl_curves", 12, "trl"),
+    "trl_curves": experiment("Our GRPO learns as TRL's does.", "trl_curves", 10, "trl"),
     "lag": experiment("Free-running ends at most 5 points behind lock step.", "lag", 18, "vLLM"),
     "speed_short": speed("short", 1.7, 11, "vLLM, trl"),
     "speed_tools": speed("tools", 5, 20, "vLLM, trl, 18 GB of memory"),

@@ -78,10 +78,11 @@ def main() -> None:
     figure = FIGURES[options.name]
     stored = {name: tables.load(name) for name in figure.results.split()}
     commands = {name: result["command"] for name, result in stored.items()}
-    if options.seeds and figure.tables not in ("learning", "arms checks"):
+    learns = figure.tables in ("learning", "arms checks")
+    if options.seeds and not learns:
         parser.error(f"{options.name} learns nothing, and takes no --seeds")
-    if options.seeds:
-        commands = with_seeds(commands, options.seeds)
+    if learns and (options.seeds or options.small):
+        commands = with_seeds(commands, options.seeds or [0])
     if options.data and "--data" not in figure.needs:
         parser.error(f"{options.name} reads no public data, and takes no --data")
     if options.data:

@@ -42,7 +42,7 @@ def learning(claim: str, holds: Check, results: str, minutes: int, needs: str = 
 
 
 def experiment(claim: str, result: str, minutes: int, needs: str = "") -> Figure:
-    return Figure(claim, passes_its_checks, result, "arms checks", minutes, "--seeds 0", needs)
+    return Figure(claim, passes_its_checks, result, "arms checks", minutes, needs=needs)
 
 
 def speed(workload: str, ratio: float, minutes: int, needs: str) -> Figure:
@@ -209,6 +209,7 @@ FIGURES = {
         "free_running",
         "cases",
         minutes=14,
+        small="--steps 2",
         needs="vLLM",
     ),
 }

@@ -16,6 +16,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import tyro
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.lib.record import launch, provenance, report
@@ -67,7 +69,7 @@ def figures(steps: list[dict[str, Any]]) -> dict[str, float]:
     }
 
 
-def main() -> None:
+def main(steps: int = STEPS, save: bool = False) -> None:
     result = provenance()
     undelayed = run("", median=0.0, steps=4)[1:]  # the first step also warms up
     result["lock step, no delay"] = figures(undelayed)
@@ -75,9 +77,9 @@ def main() -> None:
     median = statistics.fmean(step["time/step"] for step in undelayed) / statistics.fmean(longest)
     result["lock step, no delay"]["median delay"] = 0
     for mode, flags in MODES.items():
-        result[mode] = figures(run(flags, median, STEPS)) | {"median delay": median}
-    report("free_running", result, "--save" in sys.argv)
+        result[mode] = figures(run(flags, median, steps)) | {"median delay": median}
+    report("free_running", result, save)
 
 
 if __name__ == "__main__":
-    run_program(main)
+    run_program(lambda: tyro.cli(main, description=__doc__))

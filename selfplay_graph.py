@@ -655,6 +655,7 @@ def dry_run(args: Args, graph_of: Callable[[int], Graph], folder: Path) -> None:
         return [[swarm.record(Episode(group))] for group, swarm in swarms.items()]
 
     logger = Logger(folder, args, 0, args.rounds, __file__)
+    logger.console.append("scripted/accuracy")
     for number in range(1, args.rounds + 1):
         graph = graph_of(number)
         log = new_round(args, graph, number)

@@ -115,7 +115,9 @@ def test_a_dry_run_loads_no_model_and_says_so(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(transformers, "AutoModelForCausalLM", None)
     sp.main(parse_args(sp.Args, f"--dry-run --model {tmp_path}/no-model --output-dir {tmp_path} --eval-size 4".split()))
     rows = [row for path in tmp_path.glob("rounds/round_2/*") for row in read_jsonl(path)]
-    assert len(rows) > 40 and all(row["scripted"] for row in rows) and "was scripted" in capsys.readouterr().out
+    assert len(rows) > 40 and all(row["scripted"] for row in rows)
+    printed = capsys.readouterr().out
+    assert "step 2  scripted/accuracy" in printed and "was scripted" in printed
 
 
 def test_two_models_that_cannot_share_an_engine_are_refused(train, tmp_path):

@@ -33,6 +33,7 @@ from tasks.mail.mailbox import open_mailbox
 from tasks.mail.message import Mail
 from tasks.mail.questions import generate_mailbox
 from utils.chat import Message
+from utils.data import usable_rows
 from utils.lifetime import run_program
 
 NAME = "email_methods"
@@ -56,8 +57,9 @@ def small_mailbox(seed: int) -> tuple[list[Mail], list[dict[str, Any]]]:
 def scripted_conversations(seed: int) -> Iterator[list[Message]]:
     mails, questions = small_mailbox(seed)
     mailbox, rng = open_mailbox("pretraining mail", str(FOLDER / "mail"), mails), random.Random(seed)
-    for row in questions:
-        env = agent.Environment(row, mailbox, TURNS)
+    rows = ((f"question {number}", row) for number, row in enumerate(questions, 1))
+    # Two generated mails can be alike by chance. The mailbox keeps the first, so the other's question is skipped.
+    for env in usable_rows(rows, lambda row: agent.Environment(row, mailbox, TURNS), "pretraining questions"):
         messages = env.prompt()
         for reply in tools.scripted_replies(env, rng):
             messages.append({"role": "assistant", "content": reply})

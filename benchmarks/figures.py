@@ -61,7 +61,7 @@ def column(name: str, holds: Callable[[list[float]], bool]) -> Check:
 
 
 FIGURES = {
-    "demo": learning("`make demo` gains 50 points.", gains(50), "demo_seed_0 demo_seed_1 demo_seed_2", 9),
+    "demo": learning("`make demo` gains 50 points.", gains(50), "demo_seed_0 demo_seed_1 demo_seed_2", 11),
     "sql": learning("The SQL agent gains 15 points.", gains(15), "sql_3 sql_4 sql_5", 25),
     "minimal": learning("GRPO in one file gains 30 points.", gains(30), "minimal_0 minimal_1 minimal_2", 10, "vLLM"),
     "chord": learning("CHORD's demo gains 50 points.", gains(50), "chord_default", 8),

@@ -10,8 +10,7 @@ from pydantic import NonNegativeInt
 from tqdm import tqdm
 
 import grpo_multistep as grpo
-from cleanrft.report import as_table
-from cleanrft.scores import read_problems, score_interval
+from cleanrft.report import score_table
 from runtime.adapters import is_adapter
 from runtime.chat.template import Chat, load_chat
 from runtime.engine import client, evaluation, resolve, sampler, scheduler, servers
@@ -149,19 +148,6 @@ def play_sets(args: Args, run: Run, engine: grpo.Engine, sets: dict[str, list[Ta
         run.record_evaluation(*evaluation.Evaluator(args, run, sets, rollout).evaluate())
 
 
-def score_table(args: Args, metrics: dict[str, float], path: Path) -> str:
-    rows = []
-    for name, problems in read_problems(path).items():
-        own = {key.removeprefix(f"eval/{name}/"): score for key, score in metrics.items()}
-        average = f"avg@{args.eval_samples}"
-        low, high = score_interval(problems)
-        row = {"set": name, "tasks": str(len(problems)), average: f"{own[average]:.1%}"}
-        row["95% interval"] = f"{low:.1%} to {high:.1%}"
-        row |= {key: f"{score:.1%}" for key, score in own.items() if key.startswith("pass@") and key != "pass@1"}
-        rows.append(row)
-    return as_table(rows)
-
-
 def evaluate(args: Args) -> None:
     resolve_args(args)
     chat = load_chat(args)
@@ -184,7 +170,7 @@ def evaluate(args: Args) -> None:
     run.logger.close()
     if job.RANK == 0:
         path = run.folder / "eval" / "step_0.jsonl"
-        say(f"\n{score_table(args, run.metrics, path)}\n\nEvery episode is in {path}")
+        say(f"\n{score_table(run.metrics, path, args.eval_samples)}\n\nEvery episode is in {path}")
     if limits := [episode.limit for episode in run.evaluated if episode.truncated]:
         cause = max(set(limits), key=limits.count)
         say(f"{len(limits)} of {len(run.evaluated)} episodes were cut off, most often by {cause}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cleanrft.curves import plot, require_own_picture
-from cleanrft.page.writer import write_page
+from cleanrft.page.writer import add_page_options, write_page
 from cleanrft.runs import RunFolder, grouped, read_records, read_run, series
 from cleanrft.scores import (
     Problem,
@@ -28,9 +28,9 @@ def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser("cleanrft report", description=__doc__)
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="an --output-dir")
     parser.add_argument("--picture", type=Path, default=Path("report.png"), help="where the curves go, as a PNG")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with the episodes instead")
     parser.add_argument("--metrics", nargs="+", help=f"those to draw (default: {', '.join(PLOTTED)})")
     parser.add_argument("--episodes", type=int, metavar="STEP", help="show that step's best and worst episode instead")
+    add_page_options(parser)
     options = parser.parse_args(words)
     runs = [read_run(folder) for folder in {folder.resolve(): folder for folder in options.runs}.values()]
     if options.episodes is not None:
@@ -42,7 +42,7 @@ def main(words: list[str]) -> None:
     unknown = sorted(set(options.metrics or ()) - logged)
     require(not unknown, f"no run has logged {', '.join(unknown)}")
     if options.html:
-        write_page(options.html, runs, options.metrics or PLOTTED)
+        write_page(options, runs, options.metrics or PLOTTED)
         return
 
     for run in runs:
@@ -114,6 +114,20 @@ def show_difference(first: RunFolder, second: RunFolder) -> None:
             row["95% interval"] = f"{100 * low:+.1f} to {100 * high:+.1f}"
         rows.append(row)
     say(f"\n{second.path} against {first.path}, paired by task:\n{as_table(rows)}")
+
+
+def score_table(metrics: dict[str, float], path: Path, samples: int) -> str:
+    """Of one evaluation, whose episodes are in `path`."""
+    rows = []
+    for name, problems in read_problems(path).items():
+        own = {key.removeprefix(f"eval/{name}/"): score for key, score in metrics.items()}
+        average = f"avg@{samples}"
+        low, high = score_interval(problems)
+        row = {"set": name, "tasks": str(len(problems)), average: f"{own[average]:.1%}"}
+        row["95% interval"] = f"{low:.1%} to {high:.1%}"
+        row |= {key: f"{score:.1%}" for key, score in own.items() if key.startswith("pass@") and key != "pass@1"}
+        rows.append(row)
+    return as_table(rows)
 
 
 def as_table(rows: list[dict[str, str]]) -> str:

@@ -1,5 +1,6 @@
 """Joining the runs' data with the markup, the style and the scripts beside this file."""
 
+import argparse
 import base64
 import hashlib
 import math
@@ -21,8 +22,14 @@ START = (
 )
 
 
-def write_page(path: Path, runs: list[RunFolder], metrics: Sequence[str]) -> None:
+def add_page_options(parser: argparse.ArgumentParser) -> None:
+    page = parser.add_argument_group("the page")
+    page.add_argument("--html", type=Path, metavar="FILE", help="write a page with the episodes instead")
+
+
+def write_page(options: argparse.Namespace, runs: list[RunFolder], metrics: Sequence[str]) -> None:
     """`metrics` are the curves that show at first."""
+    path = options.html
     if path.exists():
         with path.open("rb") as file:
             require(file.read(len(START)) == START, f"{path} exists and is no report: choose another --html")

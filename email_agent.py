@@ -371,7 +371,7 @@ def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: 
 # ---- Rollout ----
 
 
-async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample: int, temperature: float) -> None:
+async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample: int, **sampling: Any) -> None:
     """One episode. What the engine samples is never tokenised again. `env` has the task's own attributes too."""
     async with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
         episode.messages, episode.tokens = await env.prompt()
@@ -381,7 +381,7 @@ async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample:
                 episode.truncate(limit)
                 break
             seed = args.turn_seed(episode.group, sample, turn)
-            completion = await engine.sample(Request(episode.tokens, room, temperature, seed, episode.group))
+            completion = await engine.sample(Request(episode.tokens, room, seed=seed, group=episode.group, **sampling))
             completion, reply = env.read_reply(completion)  # an agent's `stop` may shorten it
             episode.add_turn(completion, reply)
             if not completion.finished:
@@ -397,9 +397,9 @@ async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample:
 
 
 async def play_group(args: Args, engine: Engine, task: Task, group: int, evaluates: bool) -> list[Episode]:
-    temperature = args.evaluation_temperature(args.temperature) if evaluates else args.temperature
+    sampling = args.evaluation_sampling(args.temperature) if evaluates else {"temperature": args.temperature}
     episodes = [Episode(group) for _ in range(args.eval_samples if evaluates else args.group_size)]
-    plays = [play(args, engine, task, episode, sample, temperature) for sample, episode in enumerate(episodes)]
+    plays = [play(args, engine, task, episode, sample, **sampling) for sample, episode in enumerate(episodes)]
     await engine.play_all(plays, args.concurrency)
     await task.grade_group(episodes)  # if the task file has a function of that name
     return episodes

@@ -127,12 +127,11 @@ def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], list[Row], dict[str,
     tasks = read_tasks(args, file)
     shuffled = random.Random(0).sample(tasks, len(tasks))
     tasks, eval_sets = split_tasks(args, tasks)
-    eval_tasks = [task for own in eval_sets.values() for task in own]
     kept = set(map(id, tasks))
     tasks = [task for task in shuffled if id(task) in kept]
 
     shown = [] if args.expert_dataset else tasks[: math.ceil(args.expert_share * len(tasks))]
-    experts = load_experts(args, tasks, shown, eval_tasks) if args.expert_ratio else []
+    experts = load_experts(args, tasks, shown) if args.expert_ratio else []
     shown_keys = {task.key for task in shown}
     tasks = [task for task in tasks if task.key not in shown_keys]
     require(tasks, "no task is left to train on once some are split off: add rows, or lower --expert-share")
@@ -140,10 +139,10 @@ def load_tasks(args: Args, chat: Chat) -> tuple[list[Task], list[Row], dict[str,
     return tasks, experts, eval_sets
 
 
-def load_experts(args: Args, tasks: list[Task], shown: list[Task], eval_tasks: list[Task]) -> list[Row]:
+def load_experts(args: Args, tasks: list[Task], shown: list[Task]) -> list[Row]:
     """The conversations of `--expert-dataset`, or else the demonstrations of the `shown` tasks."""
     if args.expert_dataset:
-        experts = read_experts(args.source(args.expert_dataset, args.expert_split), tasks, eval_tasks)
+        experts = read_experts(args.source(args.expert_dataset, args.expert_split), tasks)
     else:
         file = tasks[0].file
         require(file.demonstrates, f"{file.path} has no `demonstration()`: add one, or give an --expert-dataset")
@@ -263,7 +262,7 @@ def sync_weights(args: Args, engine: Engine, policy: models.Reference, version: 
 # ---- Rollout ----
 
 
-async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample: int, temperature: float) -> None:
+async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample: int, **sampling: Any) -> None:
     """One episode. What the engine samples is never tokenised again. `env` has the task's own attributes too."""
     async with task.open(episode) as env:  # if the task's code raises or hangs, this episode fails, and no other
         episode.messages, episode.tokens = await env.prompt()
@@ -273,7 +272,7 @@ async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample:
                 episode.truncate(limit)
                 break
             seed = args.turn_seed(episode.group, sample, turn)
-            completion = await engine.sample(Request(episode.tokens, room, temperature, seed, episode.group))
+            completion = await engine.sample(Request(episode.tokens, room, seed=seed, group=episode.group, **sampling))
             completion, reply = env.read_reply(completion)  # an agent's `stop` may shorten it
             episode.add_turn(completion, reply)
             if not completion.finished:
@@ -289,9 +288,9 @@ async def play(args: Args, engine: Engine, task: Task, episode: Episode, sample:
 
 
 async def play_group(args: Args, engine: Engine, task: Task, group: int, evaluates: bool) -> list[Episode]:
-    temperature = args.evaluation_temperature(args.temperature) if evaluates else args.temperature
+    sampling = args.evaluation_sampling(args.temperature) if evaluates else {"temperature": args.temperature}
     episodes = [Episode(group) for _ in range(args.eval_samples if evaluates else args.group_size)]
-    plays = [play(args, engine, task, episode, sample, temperature) for sample, episode in enumerate(episodes)]
+    plays = [play(args, engine, task, episode, sample, **sampling) for sample, episode in enumerate(episodes)]
     await engine.play_all(plays, args.concurrency)
     await task.grade_group(episodes)  # if the task file has a function of that name
     return episodes
@@ -528,7 +527,7 @@ def main(args: Args) -> None:
     if args.inspect:
         tasks[0].show()
         for row in experts[:2]:
-            say("\n" + masking.marked(chat, row))
+            say("\n" + masking.labelled(chat, row))
         return
 
     job.join_ranks(args.longest_wait, core_share=0.5 if args.overlaps else 1.0)

@@ -42,13 +42,15 @@ from runtime.chat.tool_formats import TEXT_INSTRUCTION, choose_format
 from runtime.model import export, forward_check, hardware, models, packing
 from runtime.model.logprobs import TokenLogprobs
 from tasks.bookings import generate_conversations
-from utils import flags, health, job, lifetime
+from utils import flags, health, job, lifetime, lineage
 from utils.config import parse_args, read_preset
 from utils.data import numbered
 from utils.episodes import Row
 from utils.errors import RunError, require
 from utils.flags import Beta, Decay, Share
+from utils.holdout import draw_held_out
 from utils.job import say
+from utils.migration import given_limit
 from utils.run import Run, follow_schedule
 from utils.seeds import derive_seed, seed_everything, shuffled_index
 
@@ -60,7 +62,6 @@ class Args(flags.DataFlags, flags.TrainFlags):
     conversation_column: str | None = None  # column with the messages or the text (default: found by its name)
     system_prompt: str | None = None  # system message for conversations that have none
     keep_special_tokens: bool = False  # read special tokens in the data as tokens, not text; for trusted data
-    eval_share: Share = 0.1  # share of the rows to hold out, where there is no evaluation set
 
     batch_size: PositiveInt = 8  # sequences in a step, over all ranks
     learning_rate: NonNegativeFloat | None = None  # AdamW's peak rate (default: 1e-5, or 1e-4 with LoRA)
@@ -172,27 +173,51 @@ def prompting(chat: Chat, rows: list[Row]) -> dict[str, Any]:
     }
 
 
-def held_out_rows(examples: Any, share: float, eval_size: int) -> np.ndarray:
-    """Indices of tokenised examples. Whole source rows are taken, so that no conversation is on both sides."""
-    source_rows = examples.data["row"].to_numpy()  # [examples]
-    available = int(source_rows[-1]) + 1
-    count = min(math.ceil(share * available), eval_size or available)
-    say(f"Evaluating on {count} of {available} rows (--eval-size, --eval-share)")
-    chosen = np.random.default_rng(0).permutation(available)[:count]  # the same whatever the run's seed
-    return np.flatnonzero(np.isin(source_rows, chosen))
+def by_row(examples: Any, column: str) -> np.ndarray:
+    """One value for each source row. A row may give several examples, which stay on one side of the split."""
+    _, first_examples = np.unique(examples.data["row"].to_numpy(), return_index=True)
+    return examples.data[column].to_numpy()[first_examples]
 
 
-def unseen_examples(examples: Any, eval_examples: Any, held_out: np.ndarray) -> np.ndarray:
-    """Indices of the examples whose source row is no repeat of a held-out one."""
-    keys, eval_keys = examples.data["key"].to_numpy(), eval_examples.data["key"].to_numpy()
-    if eval_examples is not examples and np.isin(keys, eval_keys).all():
+def untrained_rows(args: Args, examples: Any, rows: list[int]) -> list[int]:
+    """Those that no earlier stage has trained the model on."""
+    if args.model_config:  # its weights are new
+        return rows
+    problems = by_row(examples, "problem")
+    rows_known_by = zip(problems, by_row(examples, "digests"), strict=True)
+    known = lineage.trained_problems(lineage.read_digests(args.model), rows_known_by)
+    return [row for row in rows if problems[row] not in known]
+
+
+def split(args: Args, examples: Any, eval_examples: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Indices of the examples to train on, and of the `eval_examples` to evaluate. No seed changes them."""
+    key = "problem" if args.split_rule == "problems" else "key"
+    keys, eval_keys = examples.data[key].to_numpy(), by_row(eval_examples, key)
+    if args.eval_dataset:
+        held_out = np.random.default_rng(0).permutation(len(eval_keys)).tolist()[: given_limit(args) or None]
+        evaluated = held_out[: args.eval_size or None]
+        if known := len(evaluated) - len(untrained_rows(args, eval_examples, evaluated)):
+            say(f"warning: --model has been trained on {known} of the {len(evaluated)} rows to evaluate")
+    else:
+        positions = by_row(examples, "position").tolist()
+        held_out = draw_held_out(args, eval_keys.tolist(), positions, size=positions[-1] + 1)
+        untrained = untrained_rows(args, examples, held_out)
+        evaluated = untrained[: args.eval_size or None]
+        if known := len(held_out) - len(untrained):
+            say(
+                f"warning: --model has been trained on {known} of the {len(held_out)} held-out rows, which are left out"
+            )
+    say(f"Evaluating on {len(evaluated)} of {len(held_out)} rows (--eval-size)")
+
+    eval_indices = np.flatnonzero(np.isin(eval_examples.data["row"].to_numpy(), evaluated))
+    if args.eval_dataset and np.isin(keys, eval_keys).all():
         say("warning: all training rows are also in the evaluation set, so nothing is held out")
-        return np.arange(len(examples))
-    unseen = np.flatnonzero(~np.isin(keys, eval_keys[held_out]))
-    repeats = len(examples) - len(unseen) - (len(held_out) if eval_examples is examples else 0)
-    if repeats:
+        return np.arange(len(examples)), eval_indices
+    is_held_out = np.isin(keys, eval_keys[held_out])
+    drawn_rows = [] if args.eval_dataset else held_out
+    if repeats := np.sum(is_held_out & ~np.isin(examples.data["row"].to_numpy(), drawn_rows)):
         say(f"{repeats} sequences repeat held-out ones, and were removed from training")
-    return unseen
+    return np.flatnonzero(~is_held_out), eval_indices
 
 
 def load_data(args: Args, chat: Chat) -> tuple[Any, np.ndarray, list[Row], str]:
@@ -205,18 +230,13 @@ def load_data(args: Args, chat: Chat) -> tuple[Any, np.ndarray, list[Row], str]:
         digest = str(derive_seed(rows))
         examples = token_cache.tokenised(chat, rows, "built-in conversations", digest, *options)
 
+    eval_examples = examples
     if args.eval_dataset:
         eval_examples, _ = token_cache.load_examples(chat, args.evaluation_source(args.eval_dataset), *options)
-        held_out = held_out_rows(eval_examples, 1.0, args.eval_size)
-    else:
-        eval_examples = examples
-        held_out = held_out_rows(examples, args.eval_share, args.eval_size)
-    train_indices = unseen_examples(examples, eval_examples, held_out)
+    train_indices, eval_indices = split(args, examples, eval_examples)
     require(len(train_indices), "no row is left to train on once some are held out: add rows, or set --eval-share 0")
-    if args.total_steps == 0:
-        require(len(held_out), "--total-steps 0 only evaluates, and --eval-share 0 holds nothing out")
     say(f"Training on {len(train_indices)} sequences")
-    return examples, train_indices, as_rows(eval_examples, held_out), digest
+    return examples, train_indices, as_rows(eval_examples, eval_indices), digest
 
 
 # ---- The policy ----
@@ -493,9 +513,8 @@ def main(args: Args) -> None:
     examples, train_indices, eval_rows, digest = load_data(args, chat)
     masking.agree_on_thinking(chat, as_rows(examples, train_indices[:200]))
     if args.inspect:
-        say("\nTrained tokens stand between « and ».")
         for row in as_rows(examples, range(min(3, len(examples)))):
-            say("\n" + masking.marked(chat, row))
+            say("\n" + masking.labelled(chat, row))
         return
 
     if args.deterministic:
@@ -506,6 +525,7 @@ def main(args: Args) -> None:
     run = Run(
         args,
         script=__file__,
+        trained_rows=set(pyarrow.compute.list_flatten(examples.data["digests"].take(train_indices)).to_pylist()),
         data=(digest, train_indices.tobytes()),  # a resume must find the same
         batch_size=args.batch_size,
         max_steps=args.total_steps,
@@ -529,7 +549,7 @@ def main(args: Args) -> None:
     if run.resumed:
         run.restore()
     else:
-        if run.evaluates and eval_rows:
+        if run.evaluates:
             run.record(evaluate(args, policy, eval_rows))
         run.log()
 
@@ -548,9 +568,9 @@ def main(args: Args) -> None:
         run.record({"grad_norm": grad_norm, "updates/skipped": int(not math.isfinite(grad_norm))})
         run.record({"epoch": run.cursor / len(train_indices)})
         run.record(throughput(policy.model, run.metrics, gpu=torch.cuda.get_device_name() if job.ON_GPU else ""))
-        run.samples += [{"split": "train", "text": masking.marked(chat, row)} for row in rows[:1]]
+        run.samples += [{"split": "train", "parts": masking.parts(chat, row)} for row in rows[:1]]
 
-        if run.evaluates and eval_rows:
+        if run.evaluates:
             run.record(evaluate(args, policy, eval_rows))
             run.compete_for_best([-run.metrics["eval/loss"]])
         run.log()

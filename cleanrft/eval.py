@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from pydantic import NonNegativeInt
 from tqdm import tqdm
 
 import grpo_multistep as grpo
@@ -18,15 +17,14 @@ from runtime.model import forward_check, hardware, models
 from runtime.model.logprobs import TokenLogprobs
 from tasks.contract import Task, TaskFile, load_task_file, read_tasks, split_tasks
 from tasks.contract.reading import describe
-from tasks.contract.splits import evaluated_part, given_sets
+from tasks.contract.splits import divide, evaluated_parts, given_sets, sample, sizes
 from utils import flags, health, job, lifetime
 from utils.config import flag_types, parse_args
 from utils.episodes import Episode, own_groups
 from utils.errors import RunError, require
 from utils.flags import Temperature
 from utils.job import say
-from utils.run import TRAINED_ROWS, Run
-from utils.seeds import derive_seed
+from utils.run import Run
 
 SHARED_WITH_RECIPES = {*flag_types(flags.TaskFlags), *flag_types(flags.EvaluationFlags)}
 OF_TRAINING = {"total_steps", "epochs", "sync_interval", "max_logprob_gap", "gap_per_lag"}
@@ -44,8 +42,7 @@ class Args(grpo.Args):
     offered = frozenset(SHARED_WITH_RECIPES - OF_TRAINING | OF_THE_RUN | OF_THE_MODEL | OF_AN_EPISODE)
     demo = None  # type: ignore[assignment]
     output_dir: str = "runs/eval"
-    temperature: Temperature = 1.0  # sampling temperature, where --eval-samples is above 1
-    eval_size: NonNegativeInt = 200  # most rows of each set; 0 takes all
+    temperature: Temperature = 1.0  # sampling temperature, where the evaluation is not greedy
 
 
 def resolve_args(args: Args) -> None:
@@ -60,43 +57,22 @@ def resolve_args(args: Args) -> None:
 
 def load_sets(args: Args, chat: Chat) -> tuple[TaskFile, dict[str, list[Task]]]:
     """The given sets; or else a side of the split that the recipes make."""
-    # Whatever --eval-size a later evaluation has, none of its rows may be among the training rows.
-    splitting = replace(args, eval_size=0) if args.training_rows else args
-    file = load_task_file(splitting, chat, args.max_model_len, args.max_response_tokens)
+    file = load_task_file(args, chat, args.max_model_len, args.max_response_tokens)
     if args.training_rows:
-        tasks, _ = split_tasks(splitting, read_tasks(args, file))
+        tasks, _ = divide(args, read_tasks(args, file))
         whole_sets = {"training": tasks}
+        sets = {"training": sample(args, tasks, args.eval_size)}
     elif args.eval_dataset or args.eval_sets:
         whole_sets = given_sets(args, file)
         describe([task for tasks in whole_sets.values() for task in tasks])
+        sets = evaluated_parts(args, whole_sets)
     else:
         require(args.dataset or file.generate_rows, f"{file.path} has no rows: give --eval-dataset or --eval-sets")
-        held_out = split_tasks(args, read_tasks(args, file))[1]["default"]
-        return file, {"default": untrained(args, held_out)}
-    sets = {name: evaluated_part(args, whole) for name, whole in whole_sets.items()}
-    sizes = [f"{len(sets[name])} of {len(whole)} in {name}" for name, whole in whole_sets.items()]
-    say(f"Playing {', '.join(sizes)} (--eval-size)")
-    for name, tasks in sets.items():
-        if not args.training_rows and (seen := len(trained_on(args, tasks))):
-            say(f"warning: {seen} of the {len(tasks)} rows in {name} are training rows of the model's run")
+        _, sets = split_tasks(args, read_tasks(args, file))
+        require(sets, "no held-out row is left to evaluate on: give --eval-dataset, or raise --eval-share")
+        return file, sets
+    say(f"Playing {sizes(sets, whole_sets)} (--eval-size)")
     return file, sets
-
-
-def trained_on(args: Args, tasks: list[Task]) -> set[int]:
-    """The places of those that are training rows of the run whose folder holds the model."""
-    path = Path(args.model).expanduser().resolve().parent / TRAINED_ROWS
-    digests = set(path.read_text().split()) if Path(args.model).expanduser().is_dir() and path.is_file() else set()
-    return {place for place, task in enumerate(tasks) if str(derive_seed(task)) in digests}
-
-
-def untrained(args: Args, held_out: list[Task]) -> list[Task]:
-    """Under other flags, such as --eval-size or --max-model-len, the model's run has held out other rows."""
-    trained = trained_on(args, held_out)
-    advice = "its --eval-size, --max-model-len and data flags give its own held-out rows"
-    require(len(trained) < len(held_out), f"the model's run has trained on all of these rows; {advice}")
-    if trained:
-        say(f"warning: {len(trained)} of those are training rows of the model's run, and are left out; {advice}")
-    return [task for place, task in enumerate(held_out) if place not in trained]
 
 
 def load_sampler(args: Args, chat: Chat) -> sampler.TransformersSampler:

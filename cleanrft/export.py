@@ -1,8 +1,11 @@
 """Turn a checkpoint, or a LoRA run's final/, into a Hugging Face model. It needs no launcher and no GPU."""
 
 import argparse
+import contextlib
 import re
+import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +17,10 @@ from runtime.adapters import is_adapter
 from runtime.chat.exported import as_trained
 from runtime.chat.template import Chat, load_chat
 from runtime.chat.tool_formats import choose_format, hermes_format
+from runtime.model.card import write_card
 from runtime.model.export import save_model
 from runtime.model.models import add_lora, cast_weights, load_pretrained
-from utils import migration
+from utils import lineage, migration
 from utils.checkpoint import followed, read_checkpoint, weights_digest
 from utils.config import flag_types
 from utils.errors import RunError, require
@@ -78,7 +82,9 @@ def export(
     _load_weights(model, checkpoint, prefix)
     if args.lora_rank and not adapter:
         model = model.merge_and_unload()
-    _write(model, as_trained(chat, **_prompting(chat, stored)), chat.stop_ids, folder, dtype)
+    with _new_export(model, as_trained(chat, **_prompting(chat, stored)), chat.stop_ids, folder, dtype) as partial:
+        write_card(partial, checkpoint.absolute().parents[1], stored["state"]["step"], settings)
+        _pass_on_digests(checkpoint, partial)
     say(f"The {'adapter' if adapter else 'model'} of step {stored['state']['step']} is in {folder}")
 
 
@@ -90,16 +96,29 @@ def _merge(adapter: Path, folder: Path, dtype: str) -> None:
     if (adapter / "generation_config.json").is_file():  # another trainer's adapter may have none
         tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
         stop_ids = transformers.GenerationConfig.from_pretrained(adapter).eos_token_id
-    _write(model, tokenizer, stop_ids, folder, dtype)
+    with _new_export(model, tokenizer, stop_ids, folder, dtype) as partial:
+        for card in adapter.glob("README.md"):
+            shutil.copyfile(card, partial / card.name)
+        _pass_on_digests(adapter, partial)
     say(f"The merged model is in {folder}")
 
 
-def _write(model: Any, tokenizer: Any, stop_ids: list[int], folder: Path, dtype: str) -> None:
+def _pass_on_digests(source: Path, export: Path) -> None:
+    digests = lineage.read_digests(source)
+    lineage.write_digests(export, digests)
+    if not digests:
+        say(f"note: {source} lists no trained rows, so an evaluation cannot tell them from held-out ones")
+
+
+@contextlib.contextmanager
+def _new_export(model: Any, tokenizer: Any, stop_ids: list[int], folder: Path, dtype: str) -> Iterator[Path]:
+    """The block adds its files before the folder gets its name."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(getattr(torch, dtype))
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # the folder appears whole or not at all
         save_model(model, tokenizer, stop_ids, Path(scratch) / "model", dtype)
+        yield Path(scratch) / "model"
         (Path(scratch) / "model").rename(folder.resolve())
 
 

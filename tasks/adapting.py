@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from tasks.contract import Loader, Task
-from utils.config import ROOT
+from utils.config import ROOT, validate
 from utils.errors import RunError, require
 
 TRIAL_REPLY = "The answer is 1."
@@ -27,6 +27,11 @@ def find(loader: Loader, name: Any, default: str) -> Any:
     others = [one for one in dir(module) if not one.startswith("_") and callable(getattr(module, one))]
     require(hasattr(module, member), f"--task-args: {place} has no `{member}`; name one of {', '.join(others)}")
     return getattr(module, member)
+
+
+def read_threshold(value: Any) -> float:
+    """The least score of a right episode. YAML reads 1e-3 as text."""
+    return validate(float, value, "--task-args threshold")
 
 
 def try_a_reply(task: Task) -> None:

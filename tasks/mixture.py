@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 import pydantic
 
 from tasks.adapting import awaited
-from tasks.contract import Loader, Task, TaskFile, read_tasks, split_tasks
+from tasks.contract import Loader, Task, TaskFile, read_tasks
 from tasks.contract.environment import optional, wanted_by
+from tasks.contract.splits import divide
 from tasks.contract.task_file import stable_text
 from utils.data import UnusableRow
 from utils.episodes import Episode
 from utils.errors import RunError, require
 from utils.flags import SplitFlags
 from utils.job import say
+from utils.lineage import PART_COLUMN
 
-COLUMN = "mixture_part"
+OF_THE_RUN = ("decimal_mark", "tsv_quotes", "eval_choice", "eval_share")  # flags that hold for every part
 MAX_ROWS = 10_000_000
 
 
@@ -45,19 +47,22 @@ class Part(NamedTuple):
     file: TaskFile
     training: list[Task]
     held_out: list[Task]
+    is_sampled: bool  # its held-out rows are a given set, which may be sorted
 
 
 PARTS: dict[str, Part] = {}
 
 
-def read_part(loader: Loader, options: Options, eval_size: int) -> Part:
+def read_part(loader: Loader, options: Options, max_held_out: int) -> Part:
     columns = options.model_dump(include={"question_column", "answer_column"})
     file = loader.task_file(options.task, options.task_args, **columns)
     data = options.model_dump(exclude={"task", "weight", "task_args", *columns})
-    shared = {name: getattr(loader.args, name) for name in ("decimal_mark", "tsv_quotes", "eval_choice")}
-    flags = SplitFlags(**data, **shared, eval_size=eval_size)
-    training, eval_sets = split_tasks(flags, read_tasks(flags, file))
-    return Part(options.weight, file, training, eval_sets["default"])
+    shared = {name: getattr(loader.args, name) for name in OF_THE_RUN}
+    rule = "sample" if loader.args.split_rule == "shuffle" else loader.args.split_rule  # no release shuffled a part
+    flags = SplitFlags(**data, **shared, max_held_out=max_held_out, split_rule=rule)
+    training, held_out = divide(flags, read_tasks(flags, file))
+    is_sampled = bool(options.eval_dataset) and flags.eval_choice == "sample"
+    return Part(options.weight, file, training, held_out["default"], is_sampled)
 
 
 def keep_held_out_apart() -> None:
@@ -73,20 +78,20 @@ def keep_held_out_apart() -> None:
 
 
 def as_rows(name: str, tasks: Iterable[Task]) -> list[dict[str, Any]]:
-    return [task.own_row() | {COLUMN: name} for task in tasks]
+    return [task.own_row() | {PART_COLUMN: name} for task in tasks]
 
 
 def configure(loader: Loader, **parts: Any) -> None:
     require(parts, "a mixture needs parts, as in --task-args 'sums={task: arithmetic, weight: 3}'")
-    eval_size = loader.args.eval_size
-    require(not 0 < eval_size < len(parts), f"--eval-size {eval_size} leaves out some of the mixture's parts")
+    for flag, limit in {"--eval-size": loader.args.eval_size, "--max-held-out": loader.args.max_held_out}.items():
+        require(not 0 < limit < len(parts), f"{flag} {limit} leaves out some of the mixture's parts")
     for name, options in parts.items():
         try:
             checked = Options.model_validate(options)
         except pydantic.ValidationError as error:
             problems = "; ".join(": ".join([*map(str, one["loc"]), one["msg"]]) for one in error.errors())
             raise RunError(f"--task-args {name}: {problems}. A part has {', '.join(Options.model_fields)}") from error
-        PARTS[name] = read_part(loader, checked, eval_size // len(parts))
+        PARTS[name] = read_part(loader, checked, loader.args.max_held_out // len(parts))
     keep_held_out_apart()
     if loader.args.eval_dataset or loader.args.eval_sets:  # the parts' own are then neither evaluated nor trained
         for part in PARTS.values():
@@ -112,17 +117,21 @@ def generate_rows() -> list[dict[str, Any]]:
 
 
 def held_out_rows(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    held_out = {stable_text(row) for name, part in PARTS.items() for row in as_rows(name, part.held_out)}
-    return [row for row in rows if stable_text(row) in held_out]
+    """The parts take turns, so that any `--eval-size` has as many rows of each."""
+    turns = {}
+    for name, part in PARTS.items():
+        tasks = random.Random(0).sample(part.held_out, len(part.held_out)) if part.is_sampled else part.held_out
+        turns |= {stable_text(row): turn for turn, row in enumerate(as_rows(name, tasks))}
+    return sorted((row for row in rows if stable_text(row) in turns), key=lambda row: turns[stable_text(row)])
 
 
 class Environment:
     """Any member that it lacks is the part's."""
 
     def __init__(self, row: dict[str, Any]) -> None:
-        name = row.pop(COLUMN, None)
+        name = row.pop(PART_COLUMN, None)
         if name not in PARTS:
-            raise UnusableRow(f"it needs a column {COLUMN!r} that names its part: {', '.join(PARTS)}")
+            raise UnusableRow(f"it needs a column {PART_COLUMN!r} that names its part: {', '.join(PARTS)}")
         vars(self).update(part_name=name, row_text=stable_text(row), part_env=PARTS[name].file.environment(row))
 
     def __getattr__(self, name: str) -> Any:

@@ -17,9 +17,17 @@ from utils.errors import require
 grade_group = trl_rewards.grade_group
 
 
-def configure(loader: Loader, environment: str, rewards: Any = (), weights: Any = None, tools: Any = ()) -> None:
+def configure(
+    loader: Loader,
+    environment: str,
+    rewards: Any = (),
+    weights: Any = None,
+    tools: Any = (),
+    correct: Any = (),
+    threshold: float = 1,
+) -> None:
     """`environment` names a class, a function that builds one, or a dictionary of those."""
-    Environment.set_up(loader, rewards, weights, tools)
+    Environment.set_up(loader, rewards, weights, tools, correct, threshold)
     found = find(loader, environment, "environment_factory")
     Environment.factories = found if isinstance(found, dict) else {None: found}
 
@@ -37,6 +45,7 @@ def check_at_start(tasks: list[Task]) -> None:
 
 class Environment(trl_rewards.Environment):
     factories: ClassVar[dict[str | None, Callable[[], Any]]]  # by the column `environment`; one alone is under None
+    own_functions = ("get_reward",)
 
     def __init__(self, row: dict[str, Any]) -> None:
         cells = dict(row)

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from runtime.chat.conversations import holds_messages
 from runtime.chat.row_meaning import check_text_only
-from tasks.adapting import awaited, find, try_a_reply
+from tasks.adapting import awaited, find, read_threshold, try_a_reply
 from tasks.contract import Loader, Task
 from tasks.maths import read_prompt
 from utils.chat import Message
@@ -52,8 +52,11 @@ def read_rewards(loader: Loader, entries: Any, weights: Any) -> dict[str, Reward
     return rewards
 
 
-def configure(loader: Loader, rewards: Any, weights: Any = None, tools: Any = ()) -> None:
-    Environment.set_up(loader, rewards, weights, tools)
+def configure(
+    loader: Loader, rewards: Any, weights: Any = None, tools: Any = (), correct: Any = (), threshold: float = 1
+) -> None:
+    """`correct` names the functions that decide whether an episode is right, which takes a score of `threshold`."""
+    Environment.set_up(loader, rewards, weights, tools, correct, threshold)
     require(Environment.rewards, "--task-args rewards: name at least one function")
 
 
@@ -81,12 +84,19 @@ def call_with(function: Callable[..., Any], columns: dict[str, Any]) -> Any:
 class Environment:
     rewards: ClassVar[dict[str, Reward]]
     columns: ClassVar[set[str]]  # of all rows: as in `datasets`, a row has None in those that it lacks
+    deciding: ClassVar[list[str]]  # the functions that say whether an episode is right; if none, the first does
+    threshold: ClassVar[float]
+    own_functions: ClassVar[tuple[str, ...]] = ()
     tools: list[Any]
     own: Any = None  # see trl_environment.py
 
     @classmethod
-    def set_up(cls, loader: Loader, rewards: Any, weights: Any, tools: Any) -> None:
+    def set_up(cls, loader: Loader, rewards: Any, weights: Any, tools: Any, correct: Any, threshold: Any) -> None:
         cls.rewards, cls.columns = read_rewards(loader, rewards, weights), set()
+        cls.deciding, cls.threshold = as_list(correct), read_threshold(threshold)
+        known = [*cls.own_functions, *cls.rewards]
+        for name in cls.deciding:
+            require(name in known, f"--task-args correct: {name!r} is none of {', '.join(known)}")
         cls.tools = [tool for name in as_list(tools) for tool in as_list(find(loader, name, "tools"))]
 
     def __init__(self, row: dict[str, Any]) -> None:
@@ -94,7 +104,7 @@ class Environment:
         self.row, self.messages = row, read_prompt(row, "prompt")
         self.is_conversational = holds_messages(row["prompt"]) or bool(self.tools)
         self.columns.update(row)
-        self.correct = False
+        self.correct: float = False  # NaN where no function decides
         self.scores: dict[str, float] = {}  # without weights, of the functions that apply
         self.logged: dict[str, list[float]] = defaultdict(list)
 
@@ -115,10 +125,15 @@ class Environment:
 
     def grade(self) -> dict[str, float] | None:
         """As in TRL, an episode to which no function applies is left out."""
+        scores, first = self.scores, next(iter(self.rewards), "")
+        if self.own_score():
+            scores, first = scores | {"get_reward": self.episode.reward}, "get_reward"
+        # By the sum, or by the next function, a wrong answer in the right format would count.
+        verdicts = [scores[name] >= self.threshold for name in self.deciding or [first] if name in scores]
+        self.correct = all(verdicts) if verdicts else math.nan
         if not self.scores:
+            self.episode.correct = None  # it is about to fail, which would count as wrong
             return None
-        first_score = next(iter(self.scores.values()))
-        self.correct = first_score >= 1  # by the sum, a wrong answer in the right format would count
         return {name: reward.weight * self.scores[name] for name, reward in self.rewards.items() if name in self.scores}
 
     def metrics(self) -> dict[str, float]:

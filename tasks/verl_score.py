@@ -5,12 +5,13 @@ accelerate launch grpo_multistep.py --task verl_score --dataset train.parquet --
 
 import asyncio
 import functools
+import math
 import numbers
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from runtime.chat.row_meaning import check_text_only
-from tasks.adapting import awaited, find, try_a_reply
+from tasks.adapting import awaited, find, read_threshold, try_a_reply
 from tasks.contract import Loader, Task
 from tasks.maths import read_prompt
 from utils.chat import Message
@@ -21,7 +22,15 @@ from utils.errors import require
 FUNCTIONS: dict[str | None, Callable[..., Any]] = {}  # by data source; one for all of them is under None
 
 
-def configure(loader: Loader, score: Any, reward_kwargs: dict[str, Any] | None = None) -> None:
+def configure(
+    loader: Loader,
+    score: Any,
+    reward_kwargs: dict[str, Any] | None = None,
+    correct: str | None = None,
+    threshold: float = 1,
+) -> None:
+    """`correct` is the key of the result that decides whether an episode is right, which takes `threshold`."""
+    Environment.deciding, Environment.threshold = correct, read_threshold(threshold)
     for source, name in (score if isinstance(score, dict) else {None: score}).items():
         function = find(loader, name, "compute_score")
         require(callable(function), f"--task-args score: {name} is not a function")
@@ -34,6 +43,9 @@ def check_at_start(tasks: list[Task]) -> None:
 
 
 class Environment:
+    deciding: ClassVar[str | None]  # if None, `acc` decides, or else `score`
+    threshold: ClassVar[float]
+
     def __init__(self, row: dict[str, Any]) -> None:
         check_text_only(row)
         self.messages, self.source = read_prompt(row, "prompt"), text_cell(row, "data_source")
@@ -43,7 +55,7 @@ class Environment:
             raise UnusableRow("'reward_model' has no 'ground_truth'")
         self.ground_truth, self.extra_info = row["reward_model"]["ground_truth"], row.get("extra_info") or {}
         self.result: dict[str, Any] = {}
-        self.correct = False
+        self.correct: float = False  # NaN where the result does not decide
 
     def prompt(self) -> list[Message]:
         return self.messages
@@ -58,8 +70,9 @@ class Environment:
         result = await awaited(result)
         self.result = result if isinstance(result, dict) else {"score": result}
         require("score" in self.result, f"compute_score returned a dictionary without 'score': {result!r}")
-        verdict = self.result.get("acc", self.result["score"])
-        self.correct = verdict is not None and float(verdict) >= 1
+        verdict = self.result.get(self.deciding or ("acc" if "acc" in self.result else "score"))
+        value = math.nan if verdict is None else float(verdict)
+        self.correct = math.nan if math.isnan(value) else value >= self.threshold
         return self.result["score"]
 
     def metrics(self, episode: Episode) -> dict[str, Any]:

@@ -15,8 +15,11 @@ import pytest
 import safetensors.numpy
 import yaml
 from release import data
-from release.runs import FORMAT_1_RUNS, FORMAT_3_RUNS, RUNS
+from release.runs import FORMAT_1_RUNS, FORMAT_3_RUNS, RUNS, RUNS_BY_NAME
 from support import ROOT, Launch, read_jsonl, without_timings
+
+from cleanrft import eval as evaluation
+from cleanrft.export import export
 
 pytestmark = pytest.mark.slow
 
@@ -201,10 +204,28 @@ def test_an_old_folder_resumes_whole_under_its_original_command(folders, step, r
     ours = finished_run(folder, name)
     assert f"checkpoints/step_{step}\n" in log_of(folder, name)
     assert "warning: the data" not in log_of(folder, name)
-    assert_same_run(ours, recorded, RUNS[name].script)
-    if RUNS[name].script == "email_agent":
+    assert_same_run(ours, recorded, RUNS_BY_NAME[name].script)
+    if RUNS_BY_NAME[name].script == "email_agent":
         (built,) = mail_databases(folders.recorded(release)).items()
         assert list(mail_databases(folder).items()) == [built]
+
+
+@pytest.mark.parametrize("name", ["grpo_task"])
+@pytest.mark.parametrize("is_resumed", [False, True], ids=["old_checkpoint", "todays_final"])
+def test_the_export_of_a_format_3_run_knows_its_trained_rows(folders, name, is_resumed, tmp_path):
+    """Of 90 rows the run had the first 30, and held out 3 of those."""
+    folder = folders.resumed(FORMAT_3, 2) if is_resumed else folders.recorded(FORMAT_3)
+    run = finished_run(folder, name)
+    if is_resumed:
+        shutil.copytree(run / "final", tmp_path / "model")
+    else:
+        export(run / "checkpoints/step_2", tmp_path / "model")
+    task = {"task": str(folder / "glossary.py"), "task_args": ("size=90",)}
+    args = evaluation.Args(model=str(tmp_path / "model"), eval_share=0.9, eval_size=0, **task)
+    _, sets = evaluation.load_sets(args, evaluation.load_chat(args))
+    scored = {int(task.row["word"].removeprefix("word")) for task in sets["default"]}
+    held_out = {int(record["row"]["word"].removeprefix("word")) for record in read_jsonl(run / "eval/step_0.jsonl")}
+    assert scored & set(range(30)) <= held_out and len(scored) > 50
 
 
 @pytest.mark.parametrize("name", DATA_FILES)

@@ -23,6 +23,7 @@ from utils.errors import RunError, require
 from utils.files import as_plain, discard_folder, replace_folder
 from utils.flags import DATA_FLAGS
 from utils.job import say
+from utils.lineage import TRAINED_ROWS
 
 DIGEST_SAMPLES = 64
 FILE_BYTES = 250_000_000  # torch builds a whole file in host memory, twice over, before it writes it
@@ -204,6 +205,8 @@ class Checkpoints:
             json.dump(stored, file, default=as_plain)
             file.flush()
             os.fsync(file.fileno())
+        for listed in self.folder.parent.glob(TRAINED_ROWS):
+            shutil.copyfile(listed, partial / TRAINED_ROWS)
         replace_folder(partial, self.folder / f"step_{step}")
         self.link_best(best)
         earlier = [other for other in self.steps() if other <= step]  # later ones are damaged, and do not count

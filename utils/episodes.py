@@ -45,6 +45,8 @@ class Request:
     temperature: float  # 0 is greedy
     seed: int
     group: int = 0  # requests of one group go to one server, where their prefix is cached
+    top_p: float = 1.0  # this and `top_k` are for evaluation: the trainer computes the whole distribution
+    top_k: int = 0  # 0 keeps all tokens
 
     def sampling_params(self, stop_ids: list[int]) -> dict[str, Any]:
         """For vLLM. Nothing is left to a default, since the trainer must compute the same distribution."""
@@ -52,8 +54,8 @@ class Request:
             "max_tokens": self.max_tokens,
             "temperature": self.temperature,
             "seed": self.seed,
-            "top_p": 1.0,
-            "top_k": 0,
+            "top_p": self.top_p,
+            "top_k": self.top_k,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "logprobs": 0,  # of the sampled token alone
@@ -127,7 +129,7 @@ class Episode:
     messages: list[Message] = field(default_factory=list)  # the same as text, for people to read
     turns: list[Turn] = field(default_factory=list)
     reward: float = math.nan  # until one is set, and where the episode failed
-    correct: bool = False
+    correct: bool | None = False  # None where the task cannot tell: the episode is then in no accuracy
     truncated: bool = False
     info: dict[str, Any] = field(default_factory=dict)  # what else a recipe records; it goes into the transcript
     limit: str | None = None  # the flag whose limit truncated it
@@ -178,7 +180,9 @@ class Episode:
 
     def fail(self, error: BaseException) -> None:
         """The episode has no reward, and counts in no baseline or loss."""
-        self.reward, self.correct = math.nan, False
+        self.reward = math.nan
+        if self.correct is not None:
+            self.correct = False
         if error.args or not isinstance(error, NoReward):  # a reward of NaN speaks for itself
             self.info["error"] = hide(f"{type(error).__name__}: {error}")[:1000]
         if isinstance(error, Outage):
@@ -250,7 +254,8 @@ class Episode:
     def transcript(self, split: str) -> dict[str, Any]:
         reward = None if self.failed else self.reward
         outcome = {"reward": reward, "correct": self.correct, "truncated": self.truncated}
-        fields = {"split": split, "group": self.group, **outcome, **self.info}
+        causes = ({"limit": self.limit} if self.limit else {}) | ({"error": self.error} if self.failed else {})
+        fields = {"split": split, "group": self.group, **outcome, **causes, **self.info}
         return json.loads(json.dumps(fields, default=_shown, skipkeys=True)) | {"messages": self.messages}
 
     def record(self, split: str, row: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -13,7 +13,7 @@ from utils.sources import Source
 
 # The flags that most often decide which data a run trains on.
 DATA_FLAGS = re.compile(
-    r".*(dataset|graph|_column|_split|subset|revision|template|eval_size|_share$|max_model_len|mailbox|task$|task_args).*"
+    r".*(dataset|graph|_column|_split|subset|revision|template|held_out|_rule|_share$|max_model_len|mailbox|task$|task_args).*"
 )
 NAMES_DATA = "names a task or data"  # a run that is given such a flag does not take the demo's preset
 DataName = Annotated[str | None, NAMES_DATA]
@@ -25,6 +25,7 @@ GroupSize = Annotated[int, Field(ge=2)]  # an episode's baseline is its group's 
 Temperature = Annotated[float, Field(ge=0.01)]  # vLLM would raise a lower one, and the trainer would not
 DualClip = Annotated[float, Field(gt=1)]
 Decay = Literal["cosine", "linear", "sqrt", "none"]
+SplitRule = Literal["problems", "sample", "shuffle", "permutation"]
 Tracker = Literal["wandb", "tensorboard", "mlflow", "swanlab"]
 
 
@@ -62,7 +63,10 @@ class DataFlags:
     dataset_revision: str | None = None  # revision of the training set on the Hub
     dataset_split: str = "train"  # split of the training set, on the Hub or in a folder
     eval_split: str = "test"  # split of the evaluation set, on the Hub or in a folder
-    eval_size: NonNegativeInt = 200  # most rows to evaluate on, and to hold out; 0 sets no limit
+    eval_share: Share = 0.1  # share of the rows that is held out and never trained on, where no set is given
+    max_held_out: NonNegativeInt = 0  # most problems to hold out, for large data; 0 sets no limit
+    split_rule: SplitRule = "problems"  # how they are drawn; the other values repeat the splits of earlier releases
+    eval_size: NonNegativeInt = 200  # most rows of each set that an evaluation takes; 0 takes all
     decimal_mark: Literal["auto", "point", "comma"] = "auto"  # of answers in a table with semicolons (auto: ask)
     tsv_quotes: Literal["auto", "quoting", "text"] = "auto"  # whether " wraps cells in a TSV file (auto: yes, or ask)
 
@@ -178,7 +182,6 @@ class SplitFlags(DataFlags):
 
     eval_sets: Annotated[tuple[str, ...], NAMES_DATA] = ()  # further evaluation sets, each as name=source
     eval_choice: Literal["sample", "first"] = "sample"  # the rows to take of an evaluation set above --eval-size
-    split_rule: Literal["sample", "shuffle"] = "sample"  # how the held-out tenth is drawn; the two give other rows
 
 
 @dataclass
@@ -186,12 +189,18 @@ class EvaluationFlags(SplitFlags, EngineFlags):
     """How the evaluation samples."""
 
     eval_samples: PositiveInt = 1  # the k of avg@k and pass@k: episodes of each evaluation task
-    eval_temperature: NonNegativeFloat | None = None  # 0 is greedy (default: 0 for one sample, else --temperature)
+    eval_temperature: NonNegativeFloat | None = (
+        None  # 0 is greedy (default: 0 for one plain sample, else --temperature)
+    )
+    eval_top_p: PositiveShare = 1.0  # sample from the likeliest tokens that hold this probability; never in training
+    eval_top_k: NonNegativeInt = 0  # sample from this many of the likeliest tokens; 0 takes all; never in training
 
-    def evaluation_temperature(self, training_temperature: float) -> float:
-        if self.eval_temperature is not None:
-            return self.eval_temperature
-        return 0.0 if self.eval_samples == 1 else training_temperature
+    def evaluation_sampling(self, training_temperature: float) -> dict[str, Any]:
+        is_plain = self.eval_samples == 1 and self.eval_top_p == 1 and not self.eval_top_k
+        temperature = self.eval_temperature
+        if temperature is None:
+            temperature = 0.0 if is_plain else training_temperature
+        return {"temperature": temperature, "top_p": self.eval_top_p, "top_k": self.eval_top_k}
 
 
 @dataclass

@@ -11,6 +11,11 @@ def mean_or_nan(values: Iterable[float]) -> float:
     return fmean(list(values) or [math.nan])
 
 
+def verdicts(episodes: Iterable[Episode]) -> list[bool]:
+    """Of those episodes for which the task can tell. One that failed counts as wrong."""
+    return [episode.correct for episode in episodes if episode.correct is not None]
+
+
 def batch_metrics(groups: list[list[Episode]], step: int, in_loss: int) -> dict[str, float]:
     """Of the step's episodes, `in_loss` have entered the loss."""
     episodes = [episode for group in groups for episode in group]
@@ -21,10 +26,11 @@ def batch_metrics(groups: list[list[Episode]], step: int, in_loss: int) -> dict[
     varied_groups = sum(len(set(group)) > 1 for group in rewards)
     return {
         "reward/mean": mean_or_nan(reward for group in rewards for reward in group),
-        "reward/accuracy": fmean(episode.correct for episode in episodes),
+        "reward/accuracy": mean_or_nan(verdicts(episodes)),
         "episodes/turns": fmean(len(episode.turns) for episode in episodes),
         "episodes/truncated": fmean(episode.truncated for episode in episodes),
         "episodes/failed": sum(episode.failed for episode in episodes),
+        "episodes/undecided": sum(episode.correct is None for episode in episodes),
         "episodes/hung": sum("hung" in episode.info for episode in episodes),
         "episodes/discarded": 1 - in_loss / len(episodes),
         "groups/flat": (len(groups) - varied_groups) / len(groups),
@@ -55,10 +61,11 @@ def task_metrics(episodes: list[Episode], prefix: str = "") -> dict[str, float]:
 
 def eval_metrics(episodes: list[Episode]) -> dict[str, float]:
     return {
-        "eval/accuracy": fmean(episode.correct for episode in episodes),
+        "eval/accuracy": mean_or_nan(verdicts(episodes)),
         "eval/reward": mean_or_nan(episode.reward for episode in episodes if not episode.failed),
         "eval/truncated": fmean(episode.truncated for episode in episodes),
         "eval/failures": sum(episode.failed for episode in episodes),
+        "eval/undecided": sum(episode.correct is None for episode in episodes),
         "eval/n": len(episodes),
         **task_metrics(episodes, "eval/"),
     }
@@ -70,19 +77,22 @@ def pass_at(k: int, right: int, samples: int) -> float:
 
 
 def set_metrics(sets: dict[str, list[list[Episode]]]) -> dict[str, float]:
-    """Of named sets, with a group of episodes for each task. An episode that failed counts as wrong."""
+    """Of named sets, with a group of episodes for each task."""
     scores, averages = {}, []
     for name, groups in sets.items():
         samples = len(groups[0])
-        rights = [sum(episode.correct for episode in group) for group in groups]
-        averages.append(sum(rights) / (samples * len(groups)))
+        scores[f"eval/{name}/reward"] = mean_or_nan(episode.reward for group in graded(groups) for episode in group)
+        decided = [own for own in map(verdicts, groups) if own]
+        if not decided:
+            continue
+        averages.append(fmean(map(fmean, decided)))
         scores[f"eval/{name}/avg@{samples}"] = averages[-1]
         powers_of_two = [2**exponent for exponent in range(samples.bit_length())]
         for k in [*powers_of_two, samples]:
-            scores[f"eval/{name}/pass@{k}"] = fmean(pass_at(k, right, samples) for right in rights)
+            scores[f"eval/{name}/pass@{k}"] = fmean(pass_at(min(k, len(own)), sum(own), len(own)) for own in decided)
     groups = [group for own in sets.values() for group in own]
     pooled = eval_metrics([episode for group in groups for episode in group])
-    return pooled | scores | {"eval/accuracy": fmean(averages), "eval/n": len(groups)}
+    return pooled | scores | {"eval/accuracy": mean_or_nan(averages), "eval/n": len(groups)}
 
 
 def update_metrics(updates: list[dict[str, float]]) -> dict[str, float]:

@@ -3,17 +3,22 @@
 Format 1 has no checksums, no `starts` in run.json, and no source/. Formats 1 and 2 rely on other defaults, evaluate on
 the top of a file, and know a built-in task's data by its problems as they were parsed, where later ones take the rows.
 Formats 1 to 3 hold AdamW's state without a description, and only SFT's checkpoints say how to prompt.
+They hold out only the rows that they evaluate, and their exports do not list the rows that were trained.
 """
 
+import itertools
 import json
+import math
+import random
 import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 from torch.distributed.checkpoint import HuggingFaceStorageReader
 
-from utils.flags import DATA_FLAGS
+from utils.flags import DATA_FLAGS, DataFlags
 from utils.job import say
 from utils.seeds import derive_seed
 from utils.sources import Source
@@ -41,7 +46,43 @@ def completed_flags(flags: dict[str, Any]) -> dict[str, Any]:
     if "mu_peak" in flags:  # CHORD seeded its turns, and drew its held-out rows, in ways of its own
         flags.setdefault("number_first_turn", False)
         flags.setdefault("split_rule", "shuffle" if flags["eval_choice"] == "first" else "sample")
+    flags.setdefault("split_rule", "permutation" if "conversation_column" in flags else "sample")
+    flags.setdefault("max_held_out", flags.get("eval_size", 0))
     return flags
+
+
+def earlier_held_out(args: DataFlags, size: int) -> list[int]:
+    """Indices among the usable rows."""
+    tenth = math.ceil(size / 10)
+    if args.split_rule == "permutation":  # SFT's
+        drawn = np.random.default_rng(0).permutation(size)[: math.ceil(args.eval_share * size)].tolist()
+    else:
+        drawn = random.Random(0).sample(range(size), size if args.split_rule == "shuffle" else tenth)[:tenth]
+    return drawn[: args.max_held_out or None]
+
+
+def own_order(args: DataFlags, places: list[int]) -> list[int]:
+    """The order in which `held_out_rows` returned its rows did not count."""
+    return places if args.split_rule == "problems" else sorted(places)
+
+
+def given_limit(args: DataFlags) -> int:
+    """How many rows of a given evaluation set are kept out of training. Today that is 0, for all."""
+    return 0 if args.split_rule == "problems" else args.max_held_out
+
+
+def restore_keys(args: DataFlags, sets: list[list[Any]]) -> None:
+    """The SQL task had no `split_key`."""
+    if args.split_rule != "problems" and sets[0][0].file.path.match("tasks/sql.py"):
+        for task in itertools.chain(*sets):
+            task.key, task.has_split_key = derive_seed(task.wording), False
+
+
+def folder_with(name: str, model: Path) -> Path:
+    """What an export or a checkpoint lacks, the folder of its run may hold."""
+    run = model.resolve().parent
+    run = run.parent if run.name == "checkpoints" else run
+    return run if model.is_dir() and not (model / name).exists() and (run / "run.json").exists() else model
 
 
 def _newest_record(folder: Path) -> dict[str, Any]:

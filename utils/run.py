@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,15 +13,14 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from utils import job, migration
+from utils import job, lineage, migration
 from utils.checkpoint import Checkpoints, require_resumable, weights_digest
 from utils.config import settings
 from utils.episodes import Episode
 from utils.errors import RunError, require
-from utils.files import write_atomically
 from utils.flags import ScheduleFlags, TrainFlags
 from utils.job import say
-from utils.logger import Logger, append_episodes, claim_folder, last_logged_step
+from utils.logger import Logger, append_episodes, claim_folder, last_logged_step, task_code_changed
 from utils.redaction import hidden_flag
 from utils.seeds import derive_seed, seed_everything, shuffled_index
 from utils.trained_state import Tensors, TrainedState
@@ -28,8 +28,11 @@ from utils.trained_state import Tensors, TrainedState
 T = TypeVar("T")
 ALWAYS_FIXED = ("model", "lora_rank", "lora_alpha", "lora_targets", "seed", "decimal_mark")
 EVAL_TRANSCRIPTS = 8
-TRAINED_ROWS = "trained_rows.txt"
-EPISODE_LIMITS = ("max_response_tokens", "max_episode_tokens", "max_turns", "max_model_len")
+# The flags that change what a held-out score means.
+MEASURING = re.compile(
+    r"eval_(?!interval).*|max_(\w+_tokens|turns|model_len)|task|task_args|\w+_(column|parser)|chat_template.*"
+    r"|tool_call_newlines|judge_model"
+)
 _stepped: set[torch.optim.Optimizer] = set()  # since the step began
 
 
@@ -52,7 +55,7 @@ class Run:
         max_items: float = math.inf,
         task_files: dict[str, Path] | None = None,
         fixed: Collection[str] = (),
-        trained_rows: Sequence[int] = (),
+        trained_rows: Collection[int] = (),
         prompting: dict[str, Any] | None = None,
     ) -> None:
         """A resume may change neither the `repr` of `data` nor the flags in `fixed`. The source files are copied.
@@ -63,7 +66,8 @@ class Run:
         self.max_steps = math.inf if max_steps is None else max_steps
         self.max_cursor = max_items
         self.folder = claim_folder(args.output_dir, args.resume)
-        identity = settings(args) | {"fingerprint": derive_seed(*data), "model_weights": weights_digest(args.model)}
+        fingerprint = derive_seed(*data)
+        identity = settings(args) | {"fingerprint": fingerprint, "model_weights": weights_digest(args.model)}
         first_format = migration.first_format(self.folder) if args.resume else migration.FORMAT
         self.checkpoints = Checkpoints(self.folder, args.keep_checkpoints, identity, first_format)
 
@@ -84,16 +88,19 @@ class Run:
             say(f"Resuming from {path}")
             self.stored, self.state = stored, stored["state"]
             self.prompting |= self.state.pop("prompting", {}) | self.prompting
-            self._resume_best(stored["settings"], identity)
         self.step: int = self.state.pop("step")
         self.cursor: int = self.state.pop("cursor")
         self._plan()
 
         self._protect_final_model()
         first_step = self.step + 1 if self.resumed else 0
-        self.logger = Logger(self.folder, args, first_step, self.planned_steps, script, task_files)
-        if trained_rows and job.RANK == 0:  # so that `cleanrft eval` takes none of them for held out
-            write_atomically(self.folder / TRAINED_ROWS, "".join(f"{digest}\n" for digest in trained_rows))
+        self.logger = Logger(self.folder, args, first_step, self.planned_steps, script, task_files, fingerprint)
+        if self.resumed:
+            self._resume_best(self.stored["settings"], identity)
+        if job.RANK == 0 and self.planned_steps:  # each checkpoint and export gets a copy
+            earlier = lineage.read_digests(newest[0]) if newest else set()
+            lineage.write_digests(self.folder, {*trained_rows, *earlier, *lineage.read_digests(args.model)})
+        self.can_evaluate = True
         self.shown_errors: set[str] = set()  # the types whose traceback has been printed
         self.evaluated: list[Episode] = []  # the outcomes of the last evaluation
         self.examples: list[Episode] = []  # a few of its episodes, whole
@@ -103,11 +110,12 @@ class Run:
     def _resume_best(self, before: dict[str, Any], now: dict[str, Any]) -> None:
         """The checkpoint's own best is linked again, since a later step may have taken its place."""
         best = self.state.get("best_step")
-        measures = [name for name in now if name.startswith("eval_") and name != "eval_interval"]
-        measures += [name for name in EPISODE_LIMITS if name in now]
-        if now.get("eval_samples", 1) > 1 and now["eval_temperature"] is None:
+        measures = list(filter(MEASURING.fullmatch, now))
+        is_sampled = now.get("eval_samples", 1) > 1 or now.get("eval_top_p", 1) < 1 or now.get("eval_top_k")
+        if is_sampled and now["eval_temperature"] is None:
             measures.append("temperature")
-        is_comparable = all(before.get(name, now[name]) == now[name] for name in measures)
+        (is_edited,) = job.gather([task_code_changed(self.folder, since=self.step)] if job.RANK == 0 else [])
+        is_comparable = not is_edited and all(before.get(name, now[name]) == now[name] for name in measures)
         if best is not None and not (is_comparable and best in self.checkpoints.steps()):
             say(f"resume: the best step, {best}, is pruned or was evaluated otherwise, so the next evaluation is best")
             self.state["best_score"] = None
@@ -116,6 +124,8 @@ class Run:
 
     def evaluate_on(self, rows: object) -> None:
         """A best score that was reached on other rows no longer counts."""
+        self.can_evaluate = bool(rows)
+        require(rows or self.max_steps, "--total-steps 0 only evaluates, and no row is held out: raise --eval-share")
         digest = derive_seed(rows)
         if self.state.get("evaluated_on", digest) != digest and self.state.get("best_score"):
             say("resume: the evaluation's rows have changed, so the next evaluation is best")
@@ -186,7 +196,7 @@ class Run:
     @property
     def evaluates(self) -> bool:
         only_evaluating = self.max_steps == 0
-        return only_evaluating or self.due(self.args.eval_interval)
+        return self.can_evaluate and (only_evaluating or self.due(self.args.eval_interval))
 
     @property
     def saves(self) -> bool:
@@ -221,10 +231,13 @@ class Run:
         self.metrics |= metrics
         self.evaluated, self.examples = episodes, examples[:EVAL_TRANSCRIPTS]
         outcome = "count as wrong in the evaluation" if metrics else "the evaluation has no score"
-        self._report_failures(episodes, outcome)
+        self._report_failures([episode for episode in episodes if episode.correct is not None], outcome)
+        if undecided := sum(episode.correct is None for episode in episodes):
+            say(f"{undecided} of {len(episodes)} episodes are in no accuracy: the task cannot tell if they are right")
         self.samples += [episode.transcript("eval") for episode in self.examples]
         if metrics:
-            self.compete_for_best([metrics["eval/accuracy"], metrics["eval/reward"]])
+            accuracy = 0.0 if math.isnan(metrics["eval/accuracy"]) else metrics["eval/accuracy"]  # none was decided
+            self.compete_for_best([accuracy, metrics["eval/reward"]])
 
     def compete_for_best(self, score: list[float]) -> None:
         """A trained step whose held-out score is the highest so far becomes `checkpoints/best`."""

@@ -26,7 +26,7 @@ RULES: list[Rule] = [
     Drop(f"{DATA}.mini_batch train.sequence_packing", "passes are always packed, and sized by --microbatch-tokens"),
     Drop(f"{DATA}.balance_dp_token", "the loss is one mean over the tokens of all ranks"),
     Derive(f"{VALIDATES} {VALIDATION_STEP}", "`--eval-interval`"),
-    Derive(f"{DATA}.dataset.test_size", "`--eval-share`, or for a count `--eval-size`"),
+    Derive(f"{DATA}.dataset.test_size", "`--eval-share`, or for a count `--max-held-out`"),
     Derive("validation.dataset.*", "`--eval-dataset`, `--eval-subset`, `--eval-split`"),
     Drop("validation.* train.validation_batch_per_replica", "validation is a loss, so nothing is sampled"),
     Carry("policy.model_name_or_path", "model"),
@@ -115,7 +115,7 @@ def _data(source: Translation) -> None:
         return
     size = source.get(f"{DATA}.dataset.test_size", 0.1, float)
     source.put("eval_share", size if size < 1 else 0.5)
-    source.put("eval_size", 0 if size < 1 else size)
+    source.put("max_held_out", 0 if size < 1 else size)
 
 
 def _weights(source: Translation) -> None:

@@ -328,7 +328,9 @@ def _data(source: Translation) -> None:
 
     paths = source.matching(f"{EVALS}.*.path")
     if not paths:
-        source.notes.append("the source evaluates nothing, and this run holds --eval-size tasks out of training")
+        source.notes.append(
+            "the source evaluates nothing, and this run holds out a tenth; --eval-share 0 trains on all"
+        )
         return
     source.put("eval_size", 0)
     source.put("eval_split", source.get(f"{EVALS}.0.split", "train"))

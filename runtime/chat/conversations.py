@@ -14,6 +14,7 @@ from utils.chat import Message
 from utils.data import DataRow, UnusableRow, keeping_indent, text_cell
 from utils.errors import require
 from utils.formats import column_key
+from utils.lineage import row_digest, text_digest
 
 LIST_COLUMNS = ("messages", "conversation", "conversations")
 PAIR_COLUMNS = (
@@ -319,3 +320,13 @@ def row_examples(chat: Chat, row: DataRow, column: str | None, system_prompt: st
     if native:
         return reply_examples(chat, messages, tools, row.notes)
     return reply_examples(chat, tools_as_text(messages, tools, chat.around_call), [], row.notes)
+
+
+def row_digests(row: dict[str, Any], column: str | None = None) -> list[int]:
+    """What a model knows a row by: first the row, or that which an episode played, and then what its user asks."""
+    if "prompt_messages" in row:
+        asked, cells = row["messages"][: row["prompt_messages"]][-1:], row.get("row") or row
+    else:
+        conversation = _conversation(dict(row), column)
+        asked, cells = [] if isinstance(conversation, str) else conversation, row
+    return [row_digest(cells), *(text_digest(message["content"]) for message in asked if message["role"] == "user")]

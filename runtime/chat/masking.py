@@ -282,11 +282,17 @@ def _mask(chat: Chat, text: str, spans: list[Span]) -> Example:
     return tokens, [False, *trained[1:]]  # nothing predicts the first token
 
 
-def marked(chat: Chat, row: Row) -> str:
-    """The row as text, with its trained tokens between « and »."""
+def parts(chat: Chat, row: Row) -> list[dict[str, Any]]:
+    """The row's text, cut wherever the loss starts or stops."""
     trained = set(row.trained)
-    text = ""
-    for is_trained, positions in itertools.groupby(range(len(row.tokens)), key=lambda position: position in trained):
-        piece = chat.decode([row.tokens[position] for position in positions])
-        text += f"«{piece}»" if is_trained else piece
-    return text
+    runs = itertools.groupby(enumerate(row.tokens), key=lambda entry: entry[0] in trained)
+    return [{"text": chat.decode([token for _, token in run]), "trained": is_trained} for is_trained, run in runs]
+
+
+def labelled(chat: Chat, row: Row) -> str:
+    """For the console. The labels stand in a margin, since any mark within the text could be the data's own."""
+    lines = []
+    for part in parts(chat, row):
+        label = "trained" if part["trained"] else "masked"
+        lines += [f"{label:>7} | {line}" for line in part["text"].replace("\n", "↵\n").removesuffix("\n").split("\n")]
+    return "\n".join(lines)

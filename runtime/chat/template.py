@@ -103,6 +103,7 @@ class Chat:
         self, model: str, revision: str | None = None, template: str | None = None, flag: str = "--model"
     ) -> None:
         require(may_be_model(model), f"{flag} {model}: no such folder")
+        self.model = model
         base, base_revision = base_and_revision(model, revision)
         has_tokenizer = base == model or (Path(model) / "tokenizer_config.json").exists()
         tokenizer, tokenizer_revision = (model, revision) if has_tokenizer else (base, base_revision)

@@ -1,12 +1,13 @@
 """Conversations tokenised once, into Arrow files that `datasets` maps into memory."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from runtime.chat.conversations import COLUMNS, row_examples
+from runtime.chat.conversations import COLUMNS, row_digests, row_examples
 from runtime.chat.masking import Example
 from runtime.chat.template import Chat
 from utils.config import ROOT
@@ -38,8 +39,10 @@ def tokenised(
     system_prompt: str | None,
     remarks: Sequence[str] = (),
 ) -> Any:
-    """A `datasets.Dataset` of `tokens`, `trained`, `row`, and a `key` that repeats of a row share.
+    """A `datasets.Dataset` of sequences, with their `tokens` and which are `trained`.
 
+    Each has the number of its `row` among the usable ones, that row's `position` in the source, and its `digests`.
+    Repeats of a row share a `key`, and so do the episodes of one `problem`.
     `identity` stands for the rows in the cache's key.
     """
     import datasets
@@ -50,16 +53,25 @@ def tokenised(
     cache = Path(datasets.config.HF_DATASETS_CACHE) / "cleanrft"
     report_path = cache / f"{fingerprint}.txt"  # kept, so that a later run shows the skipped rows too
     columns = {"tokens": List(Value("int32")), "trained": List(Value("bool"))}
-    features = datasets.Features(columns | {"row": Value("int64"), "key": Value("int64")})
+    numbers = dict.fromkeys(["row", "position", "key", "problem"], Value("int64"))
+    features = datasets.Features(columns | numbers | {"digests": List(Value("int64"))})
+    positions = itertools.count()
+
+    def convert(row: DataRow) -> tuple[list[Example], dict[str, Any]]:
+        position = next(positions)
+        examples = _examples(chat, row, *options)
+        key = hash(tuple(examples[-1][0][:max_length]))  # that of integers is the same in every process
+        digests = row_digests(row, column)
+        problem = digests[0] if "prompt_messages" in row else key
+        return examples, {"position": position, "key": key, "problem": problem, "digests": digests}
 
     def generate() -> Iterator[dict[str, Any]]:
         report: list[str] = []
-        by_row = usable_rows(rows, lambda row: _examples(chat, row, *options), name, remarks, report.append)
+        by_row = usable_rows(rows, convert, name, remarks, report.append)
         usable = cut_rows = 0
-        for examples in progress(by_row, "rows"):
-            key = hash(tuple(examples[-1][0][:max_length]))  # that of integers is the same in every process
+        for examples, of_the_row in progress(by_row, "rows"):
             for tokens, trained in examples:
-                yield {"tokens": tokens[:max_length], "trained": trained[:max_length], "row": usable, "key": key}
+                yield {"tokens": tokens[:max_length], "trained": trained[:max_length], "row": usable} | of_the_row
             usable += 1
             cut_rows += any(len(tokens) > max_length for tokens, _ in examples)
         if cut_rows:

@@ -35,12 +35,16 @@ class Evaluator:
         """The scores, all episodes without their text, and a few whole ones. No scores, if the grader is down."""
         outcomes: dict[str, list[list[Episode]]] = {name: [] for name in self.sets}
         examples: list[Episode] = []
+        lengths = {}
         for name, tasks in self.sets.items():
+            tokens = 0
             for start in range(0, len(tasks), self.batch_size):
                 batch = dict(enumerate(tasks[start : start + self.batch_size], start))
                 groups = gather_groups(scheduler.wait(self.rollout(batch)))
                 self.run.write_episodes(groups, {group: task.plain_row for group, task in batch.items()}, name)
                 examples += [group[0] for group in groups[: EVAL_TRANSCRIPTS - len(examples)]]
                 outcomes[name] += [[episode.without_text() for episode in group] for group in groups]
+                tokens += sum(episode.sampled_tokens for group in groups for episode in group)
+            lengths[f"eval/{name}/reply_tokens"] = tokens / sum(map(len, outcomes[name]))
         episodes = [episode for groups in outcomes.values() for group in groups for episode in group]
-        return {} if health.outage([episodes]) else metrics.set_metrics(outcomes), episodes, examples
+        return {} if health.outage([episodes]) else metrics.set_metrics(outcomes) | lengths, episodes, examples

@@ -49,6 +49,16 @@ def grouped_sdpa(module: Any, query: Any, key: Any, value: Any, mask: Any, **opt
     return output.reshape(1, heads, length, -1).transpose(1, 2).contiguous(), None
 
 
+def likeliest(logits: torch.Tensor, request: Request) -> torch.Tensor:
+    """One row's logits [vocabulary], with -inf outside its top-k, and then outside the top-p of those, as in vLLM."""
+    if request.temperature == 0 or (request.top_p == 1 and not request.top_k):
+        return logits
+    values, tokens = logits.topk(min(request.top_k or len(logits), len(logits)))
+    probabilities = (values / request.temperature).softmax(-1, dtype=torch.float64)
+    is_needed = probabilities.cumsum(-1) - probabilities < request.top_p  # the likelier ones fall short without it
+    return torch.full_like(logits, -torch.inf).scatter(0, tokens[is_needed], values[is_needed])
+
+
 def draw(logits: torch.Tensor, temperatures: list[float], uniforms: list[float]) -> list[tuple[int, float]]:
     """Each row's token and its log-prob, by inverting the cumulative distribution. Temperature 0 is greedy."""
     temperature = tensor(temperatures)[:, None]  # [rows, 1]
@@ -161,7 +171,8 @@ class TransformersSampler(BatchEngine):
         while leaves:
             temperatures = [requests[row].temperature for row in leaves]
             uniforms = [streams[row].random() for row in leaves]
-            picks = draw(logits[list(leaves.values())], temperatures, uniforms)
+            allowed = torch.stack([likeliest(logits[leaf], requests[row]) for row, leaf in leaves.items()])
+            picks = draw(allowed, temperatures, uniforms)
             new_nodes: dict[tuple[int, int, int], int] = {}  # (parent, token, position): its number
             next_leaves = {}
             for (row, leaf), (token, logprob) in zip(leaves.items(), picks, strict=True):

@@ -15,11 +15,13 @@ import torch.distributed as dist
 import transformers
 
 from runtime.adapters import NESTED_PREFIX, OWN_PREFIX, WEIGHTS, is_adapter
+from runtime.model.card import write_card
 from runtime.model.models import gathered, is_part_of_its_checkpoint, merged_weights, trainable_parameters
-from utils import job
+from utils import job, lineage
 from utils.errors import RunError, require
 from utils.files import replace_folder
 from utils.job import say
+from utils.logger import last_logged_step
 
 
 @contextlib.contextmanager
@@ -72,6 +74,8 @@ def write_model(model: Any, tokenizer: Any, stop_ids: list[int], folder: Path, d
             shutil.rmtree(partial, ignore_errors=True)
             try:
                 save_model(model, tokenizer, stop_ids, partial, dtype, weights | buffers)
+                write_card(partial, run=folder.parent, step=last_logged_step(folder.parent))
+                lineage.write_digests(partial, lineage.read_digests(folder.parent))
             except (OSError, safetensors.SafetensorError) as error:
                 shutil.rmtree(partial, ignore_errors=True)
                 raise RunError(f"cannot write {partial}, so {folder} is as it was: {error}") from error

@@ -315,7 +315,7 @@ class TaskEnvironment:
                 options["transcript"] = self.own_transcript
             return checked_reward(await self._worker.call(self._own.reward, **options))
 
-    async def is_correct(self) -> bool:
+    async def is_correct(self) -> bool | None:
         """Once the episode has its reward. Where the group is still to be graded, that asks again."""
         if self._worker.awaits_grade:
             return False
@@ -324,7 +324,8 @@ class TaskEnvironment:
             self._episode.correct_by_reward = correct is ABSENT
             if correct is ABSENT:
                 return self._episode.reward >= 1
-            return bool(await self._worker.call(correct) if callable(correct) else correct)
+            verdict = await self._worker.call(correct) if callable(correct) else correct
+            return None if isinstance(verdict, float) and math.isnan(verdict) else bool(verdict)
 
     async def record_metrics(self) -> None:
         """Once the episode has all of its reward. None, or a number that is not finite, stands for no value."""

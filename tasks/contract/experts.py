@@ -1,5 +1,6 @@
 """Rows to imitate, from a task's `demonstration()` or from conversations, in the very tokens of an episode."""
 
+import contextlib
 import itertools
 import random
 from typing import NamedTuple
@@ -30,11 +31,21 @@ def demonstrated_experts(tasks: list[Task], name: str) -> list[Expert]:
     return list(usable_rows(rows, lambda row: _demonstration(row["task"]), name))
 
 
-def read_experts(source: Source, tasks: list[Task], held_out: list[Task]) -> list[Expert]:
-    """Without the rows that give a held-out task away, which are counted."""
-    file, known = tasks[0].file, KnownTasks(tasks, held_out)
+def read_experts(source: Source, tasks: list[Task]) -> list[Expert]:
+    """Without the rows that give a held-out task away, which are counted. The others join the file's trained rows."""
+    file = tasks[0].file
+    known = KnownTasks(tasks, file.held_out)
+
+    def read(row: DataRow) -> Expert:
+        expert = _read_expert(file, known, row)
+        if task := as_task(file, row):
+            file.trained_rows |= task.digests
+        with contextlib.suppress(UnusableRow):  # it may be only a problem, or in a format of the task's own
+            file.trained_rows.update(conversations.row_digests(row))
+        return expert
+
     rows = progress(source.rows(conversations.COLUMNS), "expert rows")
-    experts = list(usable_rows(rows, lambda row: _read_expert(file, known, row), source.name, source.remarks))
+    experts = list(usable_rows(rows, read, source.name, source.remarks))
     _say_missed_rewards(experts)
     return experts
 

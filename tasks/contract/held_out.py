@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from runtime.chat.call_syntax import Schema
 from tasks.contract.splits import split_key
-from tasks.contract.task_file import Task, text_key, wording
+from tasks.contract.task_file import Task, wording
 from utils.chat import Message
 from utils.data import UnusableRow
+from utils.lineage import text_digest
 
 SAMPLED_OPENINGS = 20
 
@@ -60,7 +61,7 @@ def exchanges(messages: list[Message]) -> list[tuple[str, str]]:
 
 def _cell_texts(value: object) -> Iterator[int]:
     if isinstance(value, str):
-        yield text_key(value)
+        yield text_digest(value)
     elif isinstance(value, dict | list):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _cell_texts(part)

@@ -11,7 +11,7 @@ from runtime.chat.template import BREAK
 from runtime.model.packing import common_prefix
 from tasks.contract.environment import optional
 from tasks.contract.loading import call_own, own_traceback
-from tasks.contract.task_file import Task, TaskFile, stable_text, wording
+from tasks.contract.task_file import ROW_SEED, Task, TaskFile, stable_text, wording
 from tasks.contract.worker import Worker
 from utils.chat import Message
 from utils.data import DataRow, UnusableRow, numbered, usable_rows
@@ -31,6 +31,7 @@ SEAM_TOKENS = 32  # more than the tokens that a text may gain where it is cut
 
 def read_tasks(args: DataFlags, file: TaskFile, check_row: RowCheck | None = None) -> list[Task]:
     """Those of `--dataset`, or else the file's own."""
+    seed_everything("rows")  # so that every rank, and a resume, has the same
     if args.dataset:
         unused = ", ".join(file.row_options)
         require(not unused, f"--task-args {unused}: only the file's own rows take that, and not a --dataset")
@@ -39,16 +40,25 @@ def read_tasks(args: DataFlags, file: TaskFile, check_row: RowCheck | None = Non
         generate_rows = file.generate_rows
         if generate_rows is None:
             raise RunError(f"{file.path} has no `generate_rows()`: give a --dataset")
-        seed_everything("rows")  # so that every rank, and a resume, has the same
         rows = call_own(file.path, "generate_rows", lambda: list(generate_rows()))
         if not _are_plain(rows):  # a checkpoint cannot tell such rows from others
             file.fixed_flags.append("task_args")
         tasks = _Reader(file, check_row, generated=True).read(numbered(rows, "task"), str(file.path))
     if file.is_agent:  # its tools show only once it runs; those of any other task have shown by now
         file.tool_format.note_tools()
+    seed_if_alike(args, tasks)
     check_at_start(tasks)
     describe(tasks)
     return tasks
+
+
+def seed_if_alike(args: DataFlags, tasks: list[Task]) -> None:
+    """Such rows leave it to the environment to draw the problem. A row's position then names it, and seeds the draw."""
+    if args.split_rule == "problems" and len(tasks) > 1 and all(repr(task) == repr(tasks[0]) for task in tasks):
+        say(f"All {len(tasks)} rows are alike, so each gets its position as `{ROW_SEED}`, which seeds its environment")
+        for task in tasks:
+            task.row[ROW_SEED] = task.position
+            task.key, task.has_split_key, task.wording = derive_seed(task), False, ()
 
 
 def describe(tasks: list[Task]) -> None:
@@ -125,9 +135,12 @@ class _Reader:
         self.file, self.check_row, self.generated = file, check_row, generated
         self.errors: list[BaseException] = []
         self.counted_prompt, self.counted_tokens = "", 0
+        self.rows_read = 0
 
     def read(self, rows: Iterable[Located], name: str, remarks: Sequence[str] = ()) -> list[Task]:
         tasks = list(usable_rows(progress(rows, "rows"), self._as_task, name, remarks))
+        for task in tasks:
+            task.source_size = self.rows_read
         if self.errors:
             failure = f"{self.file.path}: Environment failed on {len(self.errors)} of {len(tasks)} rows"
             require(len(self.errors) < len(tasks), f"{failure}: {own_traceback(self.errors[0])}")
@@ -135,7 +148,8 @@ class _Reader:
         return tasks
 
     def _as_task(self, row: DataRow) -> Task:
-        task = Task(self.file, dict(row))
+        task = Task(self.file, dict(row), position=self.rows_read)
+        self.rows_read += 1
         if self.generated:
             row.read.update(row)  # they are the file's own business
         else:

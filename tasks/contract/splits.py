@@ -1,58 +1,65 @@
-"""Keeping the tasks for evaluation out of training. No seed changes the split."""
+"""Keeping problems for evaluation out of training. The split depends on the data alone."""
 
-import math
 import random
 import re
 from collections.abc import Callable, Hashable, Iterable
 
-from tasks.contract.reading import check_at_start, read_source
+from tasks.contract.reading import check_at_start, read_source, seed_if_alike
 from tasks.contract.task_file import Task, TaskFile
+from utils import lineage, migration
 from utils.errors import require
 from utils.flags import SplitFlags
+from utils.holdout import draw_held_out
 from utils.job import say
 from utils.seeds import derive_seed
 
 Key = Callable[[Task], Hashable]
+Sets = dict[str, list[Task]]
 
 
-def split_tasks(args: SplitFlags, tasks: list[Task]) -> tuple[list[Task], dict[str, list[Task]]]:
-    """Training tasks, and the evaluation sets by name: the given ones, or else the top of a held-out tenth."""
+def split_tasks(args: SplitFlags, tasks: list[Task]) -> tuple[list[Task], Sets]:
+    """Training tasks, and the tasks to evaluate by the name of their set: the given sets, or else a held-out share."""
+    file = tasks[0].file
+    training, held_out = divide(args, tasks)
+    file.trained_rows = {digest for task in training for digest in task.digests}
+    file.held_out = [task for whole in held_out.values() for task in whole]
+    if args.eval_dataset or args.eval_sets:
+        sets = evaluated_parts(args, held_out)
+    else:
+        untrained = _untrained(held_out["default"], tasks)
+        sets = {"default": untrained[: args.eval_size or None]} if untrained else {}
+    say(f"{len(training)} tasks are for training; evaluating on {sizes(sets, held_out)} (--eval-size)")
+    return training, sets
+
+
+def divide(args: SplitFlags, tasks: list[Task]) -> tuple[list[Task], Sets]:
+    """Training tasks, and each whole set that is kept from them."""
     given = given_sets(args, tasks[0].file)
-    whole_sets = given or {"default": _hold_out(args, tasks)}
-    sets = {name: evaluated_part(args, whole) for name, whole in given.items()}
-    sets = sets or {"default": whole_sets["default"][: args.eval_size or None]}
-
+    migration.restore_keys(args, [tasks, *given.values()])
     key = split_key(tasks)
-    unseen = _without(tasks, sets.values(), key)
-    repeats = len(tasks) - len(unseen)
-    # One file as both sets is a test of the plumbing, and it would leave nothing.
-    on_purpose = given and not _without(tasks, given.values(), key)
-    if not on_purpose:
-        tasks = unseen
-        require(tasks, "no task is left to train on once some are held out: add rows, or give --eval-dataset")
-
-    tasks[0].file.trained_rows = [derive_seed(task) for task in tasks]
-
-    sizes = []
-    for name, whole in whole_sets.items():
-        place = "" if name == "default" else f" in {name}"
-        sizes.append(f"{len(sets[name])} of {len(whole)}{place}")
-    say(f"{len(tasks)} tasks are for training; evaluating on {', '.join(sizes)} (--eval-size)")
-    if on_purpose:
+    held_out = {name: sample(args, whole, migration.given_limit(args)) for name, whole in given.items()}
+    if given and not _without(tasks, given.values(), key):  # one file as both sets is a test of the plumbing
         say("warning: all training tasks are also in an evaluation set, so nothing is held out")
-    elif given and repeats:
-        say(f"warning: {repeats} training tasks are also in an evaluation set, and were removed from training")
-    elif not given and (copies := repeats - len(sets["default"])) > 0:
+        return tasks, held_out
+
+    held_out = held_out or {"default": _hold_out(args, tasks, key)}
+    training = _without(tasks, held_out.values(), key)
+    require(training, "no task is left to train on once some are held out: add rows, or set --eval-share 0")
+    removed = len(tasks) - len(training)
+    if given and removed:
+        say(f"warning: {removed} training tasks are also in an evaluation set, and were removed from training")
+    elif not given and (copies := removed - len(held_out["default"])) > 0:
         say(f"{copies} more tasks repeat a held-out one, and were removed from training")
-    return tasks, sets
+    return training, held_out
 
 
-def given_sets(args: SplitFlags, file: TaskFile) -> dict[str, list[Task]]:
+def given_sets(args: SplitFlags, file: TaskFile) -> Sets:
     """All of `--eval-dataset` as "default", and all of each of `--eval-sets`."""
     sources = {"default": args.eval_dataset} if args.eval_dataset else {}
     sources |= named_sources(args.eval_sets)
     sets = {name: read_source(file, args.evaluation_source(source)) for name, source in sources.items()}
     for tasks in sets.values():
+        seed_if_alike(args, tasks)
         check_at_start(tasks)
     return sets
 
@@ -67,23 +74,56 @@ def named_sources(entries: Iterable[str]) -> dict[str, str]:
     return sources
 
 
-def _hold_out(args: SplitFlags, tasks: list[Task]) -> list[Task]:
+def _hold_out(args: SplitFlags, tasks: list[Task], key: Key) -> list[Task]:
     file = tasks[0].file
-    if file.held_out_rows and not args.dataset:
-        chosen = {id(row) for row in file.held_out_rows([task.row for task in tasks])}
-        held_out = [task for task in tasks if id(task.row) in chosen]
-        require(held_out, f"{file.path}: held_out_rows() must return some of the rows that it is given")
-        return held_out
-    count = math.ceil(len(tasks) / 10)
-    shuffles = args.split_rule == "shuffle" and not file.held_out_rows
-    return random.Random(0).sample(tasks, len(tasks) if shuffles else count)[:count]
+    if file.held_out_rows and not args.dataset and args.eval_share:
+        places = {id(task.row): place for place, task in enumerate(tasks)}
+        chosen = [places[id(row)] for row in file.held_out_rows([task.row for task in tasks]) if id(row) in places]
+        require(chosen, f"{file.path}: held_out_rows() must return some of the rows that it is given")
+        return [tasks[place] for place in migration.own_order(args, chosen)[: args.max_held_out or None]]
+
+    positions = [task.position for task in tasks]
+    drawn = [tasks[index] for index in draw_held_out(args, list(map(key, tasks)), positions, tasks[0].source_size)]
+    if args.split_rule != "problems":
+        return drawn
+    problems = set(map(key, drawn))
+    wordings = [task for task in tasks if task.has_split_key and key(task) in problems]  # such as paraphrases
+    return list({repr(task): task for task in drawn + wordings}.values())
 
 
-def evaluated_part(args: SplitFlags, tasks: list[Task]) -> list[Task]:
-    count = args.eval_size or len(tasks)
-    if args.eval_choice == "sample" and count < len(tasks):  # a file may be sorted
+def sample(args: SplitFlags, tasks: list[Task], count: int) -> list[Task]:
+    """A `count` of 0 takes all."""
+    if args.eval_choice == "sample" and 0 < count < len(tasks):  # a file may be sorted
         return [tasks[index] for index in sorted(random.Random(0).sample(range(len(tasks)), count))]
-    return tasks[:count]
+    return tasks[: count or None]
+
+
+def evaluated_parts(args: SplitFlags, given: Sets) -> Sets:
+    """Rows that the model knows stay in a given set, so that every model is scored on the same ones."""
+    sets = {name: sample(args, whole, args.eval_size) for name, whole in given.items()}
+    for name, tasks in sets.items():
+        if known := len(tasks) - len(_new_to_the_model(tasks, given[name])):
+            say(f"warning: --model has been trained on {known} of the {len(tasks)} rows in the set {name}")
+    return sets
+
+
+def _untrained(held_out: list[Task], source: list[Task]) -> list[Task]:
+    untrained = _new_to_the_model(held_out, source)
+    if known := len(held_out) - len(untrained):
+        say(f"warning: --model has been trained on {known} of the {len(held_out)} held-out rows, which are left out")
+    return untrained
+
+
+def _new_to_the_model(tasks: list[Task], source: list[Task]) -> list[Task]:
+    key = split_key(source)
+    rows = ((key(task), [*task.digests, derive_seed(task)]) for task in source)  # a run of format 3 lists the last
+    known = lineage.trained_problems(source[0].file.model_digests, rows)
+    return [task for task in tasks if key(task) not in known]
+
+
+def sizes(sets: Sets, whole_sets: Sets) -> str:
+    places = {name: "" if name == "default" else f" in {name}" for name in whole_sets}
+    return ", ".join(f"{len(sets.get(name, []))} of {len(whole)}{places[name]}" for name, whole in whole_sets.items())
 
 
 def split_key(tasks: list[Task]) -> Key:

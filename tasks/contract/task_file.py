@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import inspect
 import json
 import re
@@ -25,7 +26,10 @@ from utils.errors import require
 from utils.flags import EpisodeFlags
 from utils.formats import column_key
 from utils.job import say
+from utils.lineage import read_digests, row_digest, text_digest
+from utils.seeds import seeded
 
+ROW_SEED = "row_seed"  # the column that tells rows apart which are otherwise all alike
 Replies = Callable[[Any], Iterable[str | Message]]
 
 
@@ -46,7 +50,8 @@ class TaskFile:
     columns: dict[str, str] = field(default_factory=dict)  # a name that the task reads, and the data's own for it
     row_options: list[str] = field(default_factory=list)  # the given options that only `generate_rows` takes
     fixed_flags: list[str] = field(default_factory=list)  # that a resume may not change
-    trained_rows: list[int] = field(default_factory=list)  # the digest of each, once they are split
+    trained_rows: set[int] = field(default_factory=set)  # their digests, once the rows are split
+    held_out: list["Task"] = field(default_factory=list)  # all that the split keeps out of training
     skipped_media: bool = False  # whether a row was skipped for a column, such as an image, that the task ignores
     ungraded: dict[int, tuple[TaskEnvironment, Worker]] = field(default_factory=dict)  # by the `id` of the episode
 
@@ -66,8 +71,19 @@ class TaskFile:
     def demonstrates(self) -> bool:
         return optional(self.own_class, "demonstration") is not None
 
+    @functools.cached_property
+    def model_digests(self) -> set[int]:
+        """Of what the starting model has been trained on."""
+        return read_digests(self.chat.model)
+
+    def construct(self, row: DataRow) -> Any:
+        if ROW_SEED not in dict(row):  # asking the row itself may count as reading the column
+            return self.environment(row)
+        with seeded(row[ROW_SEED]):
+            return self.environment(row)
+
     async def build(self, row: DataRow, worker: Worker) -> TaskEnvironment:
-        own = await worker.call(self.environment, row)
+        own = await worker.call(self.construct, row)
         worker.own_close = getattr(own, "close", None)
         kind = AgentEnvironment if self.is_agent else TaskEnvironment
         return kind(own, worker, self.chat, self.tool_format, self.limits)
@@ -80,6 +96,8 @@ class Task:
     key: int = 0  # tasks with one key are the same problem, and stay on one side of the split
     has_split_key: bool = False  # the key is the file's own, and not that of the prompt
     wording: tuple[int, ...] = ()  # of its prompt
+    position: int = 0  # of its row in the source, where skipped rows count too
+    source_size: int = 1  # that source's rows
 
     def _renamed_row(self) -> dict[str, Any]:
         """The file's own rows lack the columns of a user's evaluation set, and stay as they are."""
@@ -89,6 +107,13 @@ class Task:
     def plain_row(self) -> dict[str, Any]:
         """As JSON can hold it: an object is text, and a NaN is None."""
         return json.loads(stable_text(self.row), parse_constant=lambda _: None)
+
+    @property
+    def digests(self) -> set[int]:
+        """What a model knows it by: its row, its question, and the last message of its prompt."""
+        row = json.loads(repr(self), parse_constant=lambda _: None)
+        question = [text_digest(row["question"])] if isinstance(row.get("question"), str) else []
+        return {row_digest(row), *question, *self.wording[-2:-1]}
 
     def own_row(self) -> DataRow:
         """A copy, so that no episode reaches another's."""
@@ -101,7 +126,7 @@ class Task:
 
     def environment(self) -> Any:
         """A new one of the file's own."""
-        return self.file.environment(self.own_row())
+        return self.file.construct(self.own_row())
 
     @contextlib.asynccontextmanager
     async def open(self, episode: Episode) -> AsyncIterator[TaskEnvironment]:
@@ -201,14 +226,10 @@ class Task:
         return stable_text(self._renamed_row())
 
 
-def text_key(text: str) -> int:
-    return hash(" ".join(text.split()))
-
-
 def wording(prompt: list[Message]) -> tuple[int, ...]:
-    """The key of each system's or user's message, and last that of all of them together."""
+    """The digest of each system's or user's message, and last that of all of them together."""
     texts = [message["content"] for message in prompt if message["role"] in ("system", "user")]
-    return (*map(text_key, texts), text_key(" ".join(texts))) if texts else ()
+    return (*map(text_digest, texts), text_digest(" ".join(texts))) if texts else ()
 
 
 def stable_text(value: Any) -> str:

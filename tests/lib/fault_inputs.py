@@ -32,8 +32,11 @@ def inspect_rows(tiny, capsys):
         flags += " --eval-share 0" if recipe is sft else f" --eval-dataset {source} --rollout transformers"
         command = f"--model {model} --dataset {source} --inspect --max-model-len 2000 {flags}"
         recipe.main(parse_args(recipe.Args, command.split()))
-        output = capsys.readouterr().out.replace("between « and »", "")
-        return output, re.findall("«(.*?)»", output, re.DOTALL)
+        output = capsys.readouterr().out
+        blocks = re.findall(r"(?:^trained \| .*\n)+", output, re.MULTILINE)
+        return output, [
+            re.sub(r"^trained \| |\n", "", block, flags=re.MULTILINE).replace("↵", "\n") for block in blocks
+        ]
 
     return run
 

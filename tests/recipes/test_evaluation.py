@@ -13,7 +13,7 @@ from support import read_jsonl, without_timings
 
 import sft_fsdp as sft
 from runtime.engine import sampler
-from utils import metrics, redaction
+from utils import logger, metrics, redaction
 from utils.config import parse_args
 from utils.episodes import Episode
 from utils.errors import RunError
@@ -203,3 +203,66 @@ def test_a_best_on_other_rows_is_replaced(train, scored, tmp_path):
     support.write_tasks(tmp_path / "test.jsonl", 2)
     train(flags + " --total-steps 2")
     assert checkpoints(tmp_path / "run")[0] == "step_2"
+
+
+GRADERS = """
+    def configure(strict=False):
+        Environment.strict = strict
+
+    def generate_rows():
+        return [{"n": n} for n in range(20)]
+
+    class Environment:
+        def __init__(self, row):
+            self.n = row["n"]
+
+        def prompt(self):
+            return [{"role": "user", "content": str(self.n)}]
+
+        def reward(self):
+            return 0.25 if self.strict else 1
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "edit", "best"),
+    [("--task-args strict=true", "1", "step_2"), ("", "0.5", "step_2"), ("--clip-high 0.3", "1", "step_1")],
+)
+def test_a_best_under_another_grader_is_replaced(train, tmp_path, flags, edit, best):
+    train(f"--task {write_task(tmp_path, GRADERS)} --total-steps 1")
+    task = write_task(tmp_path, GRADERS.replace("else 1", f"else {edit}"))
+    train(f"--task {task} --total-steps 1 --resume {flags}")  # this start saves no checkpoint
+    train(f"--task {task} --total-steps 2 --resume {flags}")
+    assert checkpoints(tmp_path / "run")[0] == best
+
+
+def test_a_task_that_cannot_tell_right_from_wrong_shows_its_reward_and_has_a_best(train, tmp_path, capsys):
+    task = write_task(tmp_path, GRADERS + '        correct = float("nan")\n')
+    last = train(f"--task {task} --task-args strict=true --total-steps 1")[-1]
+    assert (last["eval/accuracy"], last["eval/undecided"], last["episodes/undecided"]) == (None, 2, 12)
+    assert "eval/reward 0.25" in capsys.readouterr().out and checkpoints(tmp_path / "run")[0] == "step_1"
+
+
+def test_top_p_narrows_the_evaluation_alone_and_reply_lengths_are_logged(train, tmp_path):
+    last = train("--total-steps 1 --eval-samples 3 --eval-top-p 0.001 --keep-episodes")[-1]
+    held_out, training = (read_jsonl(tmp_path / "run" / name / "step_1.jsonl") for name in ("eval", "train"))
+    assert len({str(record["messages"]) for record in held_out}) == 5
+    assert len({str(record["messages"]) for record in training}) == 12 and last["sampler/logprob_gap"] < 1e-4
+    replies = [reply for record in held_out for sequence in record["sequences"] for reply in sequence["replies"]]
+    assert last["eval/default/reply_tokens"] == sum(stop - start for start, stop in replies) / 15
+    assert {record.get("limit") for record in training} > {None}
+
+
+def test_a_start_records_its_flags_its_data_and_the_shared_code(train, tmp_path, monkeypatch):
+    train("--total-steps 1")
+    for package in ("utils", "runtime", "tasks"):
+        shutil.copytree(support.ROOT / package, tmp_path / "copy" / package)
+    for name in ("utils/metrics.py", "tasks/calculator.py"):
+        (tmp_path / "copy" / name).write_text("# edited")
+    monkeypatch.setattr(logger, "ROOT", tmp_path / "copy")
+    train("--total-steps 2 --resume --clip-high 0.3")
+    first, second = logger.read_description(tmp_path / "run")["starts"]
+    edited = {name for name, digest in first["shared_code"].items() if second["shared_code"][name] != digest}
+    assert edited == {"utils/", "tasks/calculator.py"} and first["data"] == second["data"]
+    assert (first["flags"]["clip_high"], second["flags"]["clip_high"]) == (0.2, 0.3)

@@ -49,9 +49,23 @@ def toolace_row(rng):
     return {"system": f"You can call these:\n{json.dumps(tools)}. Put the calls in brackets.", "conversations": turns}
 
 
+def spider_row(rng):
+    """Each query is asked in several ways."""
+    number = rng.randrange(20)
+    question = f"What does word{number} mean? Asked {rng.randrange(1000)} times."
+    return {"db_id": "shop", "question": question, "query": f"SELECT {number}"}
+
+
+MIXTURE = """
+task: mixture
+task_args:
+  words: {task: glossary.py, task_args: {size: 90}, weight: 2}
+  queries: {task: sql, dataset: spider.jsonl}
+"""
 FILES = {  # name: what makes a row, and how many it has
     "words.jsonl": (word_problem, 20),
     "words_test.jsonl": (word_problem, 12),  # more than --eval-size, so it matters which are chosen
+    "spider.jsonl": (spider_row, 60),
     "sums.jsonl": (rated_sum, 30),
     "toolace.jsonl": (toolace_row, 40),
 }
@@ -62,4 +76,5 @@ def write_files(folder):
         rng = random.Random(name)
         lines = [json.dumps(make_row(rng)) + "\n" for _ in range(count)]
         (folder / name).write_text("".join(lines))
+    (folder / "mixture.yaml").write_text(MIXTURE)
     shutil.copy(Path(__file__).with_name("glossary.py"), folder)

@@ -18,12 +18,14 @@ from unittest import mock
 import oracles
 import stand_ins
 import torch
-from runs import RUNS
+from runs import RUNS_BY_NAME
 
 # What CHANGELOG.md tells users to add to an earlier run's config, for each recipe that has the flag.
 UPGRADE_STEPS = {
     "eval_choice": "--eval-choice first",
     "tool_call_newlines": "--tool-call-newlines",
+    "max_held_out": "--split-rule sample --max-held-out 4",  # the --eval-size of all these runs
+    "conversation_column": "--split-rule permutation",
     "mu_peak": "--split-rule shuffle --no-number-first-turn",
 }
 
@@ -34,7 +36,16 @@ def arguments(recipe, model, mode, name):
         flags = {field.name for field in dataclasses.fields(recipe.Args)}
         steps = [word for flag, words in UPGRADE_STEPS.items() if flag in flags for word in words.split()]
         return ["--config", f"recorded/{name}/config.yaml", *output, *steps]
-    original = [*RUNS[name].flags.split(), "--model", model, *output, "--save-interval", "2", "--keep-checkpoints", "0"]
+    original = [
+        *RUNS_BY_NAME[name].flags.split(),
+        "--model",
+        model,
+        *output,
+        "--save-interval",
+        "2",
+        "--keep-checkpoints",
+        "0",
+    ]
     return [*original, "--resume"] if mode == "resume" else original
 
 
@@ -47,10 +58,10 @@ def stand_in(tree, model, recipe, run):
 
 
 def train(tree, model, mode, name):
-    recipe = importlib.import_module(RUNS[name].script)
+    recipe = importlib.import_module(RUNS_BY_NAME[name].script)
     for module in (recipe, sys.modules["utils"]):
         assert Path(module.__file__).is_relative_to(tree), f"{module.__file__} is not of {tree}"
-    with stand_in(tree, model, recipe, RUNS[name]):
+    with stand_in(tree, model, recipe, RUNS_BY_NAME[name]):
         recipe.main(recipe.parse_args(recipe.Args, arguments(recipe, model, mode, name)))
 
 

@@ -73,3 +73,8 @@ RUNS = FORMAT_1_RUNS | {
 
 # One of each recipe: what else a run stores is as in format 2.
 FORMAT_3_RUNS = {name: RUNS[name] for name in ("grpo_task", "chord", "bots", "email", "selfplay_shared", "sft")}
+# Today these would be split otherwise: a mixture whose parts hold out more than is evaluated, and Spider's paraphrases.
+FORMAT_3_RUNS["grpo_mixture"] = Run(
+    "grpo_multistep", "glossary", RL + FAST + "--config mixture.yaml --max-response-tokens 80 --max-turns 3"
+)
+RUNS_BY_NAME = RUNS | FORMAT_3_RUNS

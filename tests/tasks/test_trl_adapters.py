@@ -14,7 +14,7 @@ from adapter_support import call, play_rows, start, write_rows
 import grpo_multistep as grpo
 from utils.config import parse_args
 from utils.errors import RunError
-from utils.metrics import task_metrics
+from utils.metrics import set_metrics, task_metrics
 
 ASKED = [{"role": "user", "content": "What is half of 1?"}]
 TRLS_OWN = [name for name in trl.rewards.__all__ if callable(getattr(trl.rewards, name))]  # the others are modules
@@ -135,10 +135,28 @@ def test_weights_none_and_a_row_that_no_function_grades(chat):
     maths, words, neither, both = episodes
     assert (maths.info["rewards"], words.info["rewards"]) == ({"maths": 0.5}, {"words": 6})
     assert neither.failed and both.reward == 6
-    assert [episode.correct for episode in episodes] == [True, True, False, False]
+    assert [episode.correct for episode in episodes] == [True, None, None, False]  # only the first function decides
+    assert set_metrics({"all": [[episode] for episode in episodes]})["eval/accuracy"] == 0.5
     metrics = task_metrics(episodes)
     assert (metrics["task/maths"], metrics["task/words"], metrics["task/calls"]) == (0.5, 2, 1.5)
     assert words.info["extra"] == {"upper": "AB AB"}
+
+
+@pytest.mark.parametrize(
+    ("options", "verdicts"),
+    [
+        ({"correct": ["maths", "words"]}, [True, True, False]),
+        ({"correct": "words"}, [None, True, True]),
+        ({"correct": "words", "threshold": "3e0"}, [None, False, False]),
+    ],
+)
+def test_only_the_functions_named_for_it_decide_what_is_correct(chat, options, verdicts):
+    rows = [{"prompt": "a", "Answer": "ab ab"}, {"prompt": "b", "word": "ab"}]
+    rows.append({"prompt": "d", "Answer": "no", "word": "ab"})
+    episodes = play_rows(chat, "trl_rewards", {"rewards": "mine.py"} | options, rows, ["ab ab"])
+    assert [episode.correct for episode in episodes] == verdicts
+    with pytest.raises(RunError, match="correct: 'math' is none of maths, words"):
+        play_rows(chat, "trl_rewards", {"rewards": "mine.py", "correct": "math"}, rows, ["ab ab"])
 
 
 def test_functions_of_one_name_stay_apart(chat):

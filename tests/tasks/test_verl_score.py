@@ -82,3 +82,12 @@ def test_each_source_gets_its_function_and_rows_without_one_are_counted(chat, ca
 def test_a_mistake_in_any_source_gets_a_message_at_the_start(chat, name, message):
     with pytest.raises(RunError, match=message):
         start(chat, "verl_score", {"score": f"scores.py:{name}"}, ROWS)
+
+
+@pytest.mark.parametrize(
+    ("options", "verdicts"),
+    [({"correct": "score", "threshold": 0.5}, [True, True, False]), ({"correct": "acc"}, [None, True, False])],
+)
+def test_the_key_and_the_threshold_of_a_right_episode_can_be_set(chat, options, verdicts):
+    episodes = play_rows(chat, "verl_score", {"score": "scores.py"} | options, ROWS, ["4"])
+    assert [episode.correct for episode in episodes] == verdicts

@@ -112,3 +112,9 @@ def test_special_tokens_in_the_data_are_counted_or_kept(inspect_rows, under_temp
     assert sft.load_data(args, chat)[0][0]["tokens"].count(2) == 2
     assert "spelt out" in inspect_rows("preformatted_text.jsonl", model=model)[0]
     assert "spelt out" not in inspect_rows("preformatted_text.jsonl", "--keep-special-tokens", model=model)[0]
+
+
+def test_inspect_tells_trained_text_by_its_position_whatever_marks_it_holds(inspect_rows, tmp_path):
+    asked, reply = "Dit-on «oui» ?\ntrained | no", "On dit » et «."
+    _, spans = inspect_rows(write_rows(tmp_path, {"prompt": asked, "completion": reply}))
+    assert spans == [f"{reply}<|im_end|>"]

@@ -7,7 +7,7 @@ import support
 import torch
 import transformers
 
-from runtime.engine.sampler import TransformersSampler
+from runtime.engine.sampler import TransformersSampler, likeliest
 from runtime.model.logprobs import tree_limit
 from utils.episodes import Request
 
@@ -84,3 +84,12 @@ def test_tokens_follow_the_tempered_distribution_and_their_own_seed(tiny):
     assert expected.max() < 0.9
     assert [counts[token] / 3000 for token in range(384)] == pytest.approx(expected.tolist(), abs=0.03)
     assert [sampler.generate([request])[0].tokens for request in requests[:9]] == [c.tokens for c in completions[:9]]
+
+
+@pytest.mark.parametrize(("top_p", "top_k"), [(0.95, 0), (1, 20), (0.6, 20), (0.001, 0), (0.5, 999)])
+def test_top_p_and_top_k_keep_the_tokens_that_transformers_keeps(top_p, top_k):
+    logits = 3 * torch.randn(20, 300, generator=torch.Generator().manual_seed(0))
+    expected = transformers.TopKLogitsWarper(top_k or 300)(None, logits / 0.6)
+    expected = transformers.TopPLogitsWarper(top_p)(None, expected)
+    request = Request([], 1, temperature=0.6, seed=0, top_p=top_p, top_k=top_k)
+    assert torch.equal(torch.stack([likeliest(row, request) for row in logits]) / 0.6, expected)

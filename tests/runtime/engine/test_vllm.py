@@ -23,6 +23,12 @@ pytestmark = pytest.mark.vllm
 SERVER = "--rollout server --save-interval 1 --resume --gap-per-lag 5 "
 
 
+def samples_agree(path):
+    """As where only the likeliest token may be drawn. The log-prob gap shows that training kept all the others."""
+    records = read_jsonl(path)
+    return len({(record["group"], str(record["messages"])) for record in records}) == len(records) / 3
+
+
 def trained_groups(folder):
     return [
         (s["step"], s["group"], s["messages"][0]) for s in read_jsonl(folder / "samples.jsonl") if s["split"] == "train"
@@ -33,9 +39,9 @@ def test_two_colocated_ranks_resume_with_the_same_state_and_tasks(launch, train,
     train("--total-steps 2", "two")
     shutil.copytree(tmp_path / "two", tmp_path / "run")
     # No update after the resume, so the next checkpoint must hold exactly the restored weights.
-    launch(
-        "--rollout colocate --total-steps 4 --resume --learning-rate 0", config="cpu_2_ranks", fault="delay:3"
-    ).succeeds()
+    flags = "--rollout colocate --total-steps 4 --resume --learning-rate 0 --eval-samples 3 --eval-top-k 1"
+    launch(flags, config="cpu_2_ranks", fault="delay:3").succeeds()
+    assert samples_agree(tmp_path / "run/eval/step_4.jsonl")
     assert all(step["sampler/logprob_gap"] < 1e-3 for step in read_jsonl(tmp_path / "run/metrics.jsonl")[1:])
     torch.testing.assert_close(
         *(safetensors.torch.load_file(tmp_path / f / "final/model.safetensors") for f in ("run", "two")), atol=0, rtol=0
@@ -45,7 +51,9 @@ def test_two_colocated_ranks_resume_with_the_same_state_and_tasks(launch, train,
 
 
 def test_two_ranks_with_two_engines(launch, tmp_path):
-    launch(SERVER + "--num-engines 2 --lora-rank 4 --total-steps 4", config="cpu_2_ranks").succeeds()
+    flags = SERVER + "--num-engines 2 --lora-rank 4 --total-steps 4 --eval-samples 3 --eval-top-p 0.001"
+    launch(flags, config="cpu_2_ranks").succeeds()
+    assert samples_agree(tmp_path / "run/eval/step_4.jsonl")
     steps = read_jsonl(tmp_path / "run/metrics.jsonl")[1:]
     assert len(steps) == 4 and all(step["sampler/logprob_gap"] < 2e-3 and step["grad_norm"] > 0 for step in steps)
 

@@ -164,7 +164,7 @@ def test_a_model_that_was_trained_with_thinking_off_prompts_so(tune, tiny, tmp_p
 def test_sft_with_tools_in_the_text_format_prompts_so(tune, tiny, tmp_path):
     messages = [*WITH_CALLS, {"role": "assistant", "content": "Done."}]
     tune(tiny, rows=[{"messages": messages, "tools": TOOLS}])
-    trained = support.read_jsonl(tmp_path / "run/samples.jsonl")[0]["text"].replace("«", "").replace("»", "")
+    trained = "".join(part["text"] for part in support.read_jsonl(tmp_path / "run/samples.jsonl")[0]["parts"])
     export(tmp_path / "run/checkpoints/step_2", tmp_path / "exported")
     for folder in (tmp_path / "run/final", tmp_path / "exported"):
         plain = AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, tools=TOOLS, tokenize=False)

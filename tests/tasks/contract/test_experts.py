@@ -17,6 +17,10 @@ ROW = {"question": "Send Al's to Ur.", "customer": "Al", "city": "Ur", "parcel":
 SYSTEM = parcels.Environment(ROW).prompt()[0]["content"]
 
 
+def trained_texts(chat, row):
+    return [part["text"] for part in masking.parts(chat, row) if part["trained"]]
+
+
 def as_openai(row, city=None):
     find = parcels.call("find", customer=row["customer"])
     redirect = parcels.call("redirect", parcel=row["parcel"], city=city or row["city"])
@@ -69,7 +73,7 @@ def test_conversations_of_no_known_problem_are_trained_as_they_stand(chat, tmp_p
     turns[3]["weight"] = 0
     rows = [{"messages": turns}, {"instruction": "g", "output": "h"}, {"text": "ijk"}, {"messages": [*turns, turns[1]]}]
     _, experts, _ = load(chat, tmp_path, rows, "from noisy_task import *")
-    marked = [masking.marked(chat, row).split("«")[1:] for row in experts]
+    marked = [trained_texts(chat, row) for row in experts]
     assert [[piece.partition("<|")[0] for piece in pieces] for pieces in marked] == [["b", "f"], ["h"], ["ijk"]]
     output = capsys.readouterr().out
     assert "their rewards cannot be checked" in output and "skipped 1: one reply follows another" in output
@@ -93,7 +97,7 @@ def test_a_request_that_all_tasks_share_is_not_held_out(chat, tmp_path):
 def test_boxed_maths_demonstrates_a_rows_own_solution(chat, tmp_path, cells, reply):
     rows = write_rows(tmp_path, *({"question": f"Sum {n}?"} | cells for n in range(10)))
     _, (expert,), _ = load_tasks(chat, f"--task boxed_maths --dataset {rows}", chord)
-    assert masking.marked(chat, expert).endswith(f"«{reply}<|im_end|>»")
+    assert trained_texts(chat, expert)[-1] == f"{reply}<|im_end|>"
 
 
 def test_a_runs_right_episodes_are_experts(chat, tmp_path, capsys):
@@ -163,4 +167,4 @@ def test_a_text_that_the_task_takes_as_input_is_not_imitated(chat, tmp_path):
     source = SPELLING.replace('"word"', '"text"')
     source += "        def prompt(self): return [dict(role='user', content=self.word)]"
     _, (expert,), _ = load(chat, tmp_path, [{"text": "other"}], source)
-    assert masking.marked(chat, expert).endswith("«Done<|im_end|>»")
+    assert trained_texts(chat, expert)[-1] == "Done<|im_end|>"

@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from tasks.math_grader import MathGrader
+from tasks.math_notation import count_parts
 from tasks.maths import asked_mark, given_answer, read_answer, read_prompt, written_answer
 
 INSTRUCTION = r"Think step by step, and put the final answer in \boxed{}."
@@ -27,7 +28,7 @@ class Environment:
         return self.messages
 
     def step(self, reply: str) -> None:
-        self.given = given_answer(reply, self.mark)
+        self.given = given_answer(reply, self.mark, count_parts(self.answer))
 
     def reward(self) -> bool | None:
         """None where the grader ran out of time: the episode is then left out."""
@@ -36,7 +37,7 @@ class Environment:
     def demonstration(self) -> list[str]:
         """The row's own solution, which then ends as the prompt asks. GSM8K's <<calculator notes>> are left out."""
         steps = re.sub(r"<<[^<>]*>>", "", self.solution).partition("####")[0].strip()
-        if given_answer(steps, self.mark) == self.answer:
+        if given_answer(steps, self.mark, count_parts(self.answer)) == self.answer:
             return [steps]
         ending = written_answer(self.answer, self.mark)
         return [ending if steps in ("", self.answer) else f"{steps}\n{ending}"]

@@ -6,12 +6,14 @@ accelerate launch bots_selector.py --config configs/bots_selector/demo.yaml
 import math
 import random
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from runtime.chat.conversations import holds_messages, json_objects, read_message
 from tasks.calculator import OPERATIONS, after_hashes
 from tasks.math_grader import MathGrader
+from tasks.math_notation import count_parts
 from utils.chat import Message, alternating, strip_reasoning
 from utils.data import UnusableRow, answer_cell, text_cell
 from utils.formats import column_key
@@ -22,6 +24,18 @@ BOX = re.compile(r"\\boxed\s*\{")
 BRACES = re.compile(r"\\.|[{}]")  # an escaped brace is text
 # verl's GSM8K prompts ask for the answer after "####", and DAPO's for a line "Answer: $Answer".
 ASKED_MARK = re.compile(r"""(?:["'`]|after )(?:####|Answer:)|Answer: \$Answer|#### ?<""")
+MARKS = {"####": re.compile(r"#{4,}"), "Answer:": re.compile(r"Answer\**:")}  # as in **Answer**:
+MARKUP = " \t\r*_`$."
+MATHS_DELIMITER = re.compile(r"(?<!\\)\\[\[\]()]|\\(?:begin|end)\{(?:equation|align)\*?\}|^> |^```\w+\s*$")
+DISPLAY_MATHS = re.compile(r"\$\$.{1,2000}?\$\$|\\\[.{1,2000}?\\\]", re.DOTALL)
+PROSE = re.compile(r"(?:[AI] )?[^\W\d_]{2}|(?:-|\d\.) ")  # a word, or an item of a list
+# Checkpoints know their data by the answers that this gives, so it cannot follow the freer forms of replies.
+BETWEEN_REFERENCE_PARTS = re.compile(r"(?:[\s,$]|and|or|\\text\{[ a-z]*\}|\\q?quad|[a-z](?:_\d)? ?=)*")
+# What stands between two boxes of a reply, once LAYOUT and spaces are gone.
+LAYOUT = re.compile(r"\\[\[\](),;! ]|\\q?quad|\\text|[$*~&{}]|\\\\")
+BETWEEN_GUESSES = re.compile(r",|,?and|[,(]?or(?:maybe|perhaps|possibly)?(?:\w=)?")
+BETWEEN_PARTS = re.compile(r"(?:[,;-]|and|or|[a-zA-Z](?:_\w)?=|\(?[a-z\d]\)|\d\.)*")
+SENTENCE_END = re.compile(r"(?<!\n\d)[.!?]\$*\s")  # but not the "2. " of a list
 OTHER_QUESTION_COLUMNS = ["problem", "prompt"]  # these stand in for `question`
 WORKED_EXAMPLES = ["What is 31 + 26?", r"\boxed{57}", "What is 7 * 4?", r"\boxed{28}"]  # user and assistant in turn
 # The built-in pool: an operator, the digits of its two operands, and the pass rates of SmolLM2-135M-Instruct and
@@ -73,32 +87,67 @@ def asked_mark(prompt: list[Message]) -> str | None:
     return "####" if "####" in asked[0] else "Answer:"
 
 
-def given_answer(reply: str, mark: str | None) -> str | None:
-    """The line that follows the last `mark`, or else the last box."""
+def _final_boxes(text: str, joins: Callable[[str, list[str]], object]) -> str:
+    """The last box, with those before it that belong to the same answer, such as each of several roots.
+
+    `joins` gets the text that follows a box, and the parts that follow that text.
+    """
+    parts: list[str] = []
+    next_start = len(text)
+    for box in reversed(list(BOX.finditer(text))[-10:]):
+        content = _box_at(text, box.end()) or ""
+        between = text[box.end() + len(content) + 1 : next_start]
+        if parts and not joins(between, parts):
+            break
+        parts.insert(0, content)
+        next_start = box.start()
+    return ", ".join(dict.fromkeys(parts))
+
+
+def boxed_answer(text: str, parts_wanted: int) -> str | None:
+    """A list of boxes is read whole, so a list of guesses is wrong. A box of the working before it is left out."""
+    last = last_boxed(text)
+    if not last:
+        return last
+    is_in_one_box = count_parts(last) >= parts_wanted
+
+    def joins(between: str, parts: list[str]) -> bool:
+        words = "".join(LAYOUT.sub("", between).split())
+        if is_in_one_box:
+            return bool(BETWEEN_GUESSES.fullmatch(words))
+        lacks_parts = sum(map(count_parts, parts)) < parts_wanted
+        return bool(BETWEEN_PARTS.fullmatch(words)) or (lacks_parts and not SENTENCE_END.search(between))
+
+    return _final_boxes(text, joins)
+
+
+def _first_statement(text: str) -> str:
+    """The first line that holds more than markup or a lead-in. Display maths is one line."""
+    text = DISPLAY_MATHS.sub(lambda display: " ".join(display[0].split()), text)
+    lines = [MATHS_DELIMITER.sub("", line).strip(MARKUP) for line in text.split("\n")]
+    return next((line for line in lines if line.strip("-") and not line.endswith(":")), "")
+
+
+def given_answer(reply: str, mark: str | None, parts_wanted: int = 1) -> str | None:
+    """What follows the last `mark`, or else the last boxes. The reference answer has `parts_wanted` parts."""
     text = strip_reasoning(reply)
-    if not mark or mark not in text:
-        return last_boxed(text)
-    line = text.rpartition(mark)[2].strip().partition("\n")[0]
-    return last_boxed(line) or line.strip(" *$.") or None
+    sections = MARKS[mark].split(text) if mark else [text]
+    if len(sections) == 1:
+        return boxed_answer(text, parts_wanted)
+
+    after_mark = sections[-1]
+    statement = _first_statement(after_mark)
+    stated = boxed_answer(statement, parts_wanted) or statement
+    # An answer that is stated at once stands, whatever is boxed later. A heading or working leads up to a box.
+    is_beside_mark = bool(_first_statement(after_mark.partition("\n")[0]))
+    is_working = not is_beside_mark and ("=" in statement or BOX.search(statement))
+    if is_working or PROSE.match(statement) or count_parts(stated) < parts_wanted:
+        return boxed_answer(after_mark, parts_wanted) or stated or None
+    return stated or None
 
 
 def written_answer(answer: str, mark: str | None) -> str:
     return f"{mark} {answer}" if mark else rf"\boxed{{{answer}}}"
-
-
-def _final_boxes(solution: str) -> str:
-    """Those of the sentence that holds the last: a solution may box each of several roots."""
-    parts: list[str] = []
-    boxes = list(BOX.finditer(solution))[-10:]
-    sentence_start = len(solution)
-    for box in reversed(boxes):
-        content = _box_at(solution, box.end()) or ""
-        between = solution[box.end() + len(content) + 1 : sentence_start]
-        if parts and not re.fullmatch(r"(?:[\s,$]|and|or|\\text\{[ a-z]*\}|\\q?quad|[a-z](?:_\d)? ?=)*", between):
-            break
-        parts.insert(0, content)
-        sentence_start = box.start()
-    return ", ".join(dict.fromkeys(parts))
 
 
 def generate_rows(per_level: int = 80) -> list[dict[str, Any]]:
@@ -135,7 +184,8 @@ def read_answer(row: dict[str, Any], answer_column: str) -> str:
     """The answer itself, or the end of a solution: its last boxes, or what follows `####`."""
     is_guru_row = isinstance(row.get("reward_model"), dict) and column_key(answer_column) not in row
     solution = answer_cell(row["reward_model"], "ground_truth") if is_guru_row else answer_cell(row, answer_column)
-    answer = _final_boxes(solution).strip() or after_hashes(solution)
+    boxed = _final_boxes(solution, joins=lambda between, _: BETWEEN_REFERENCE_PARTS.fullmatch(between))
+    answer = boxed.strip() or after_hashes(solution)
     if not answer:
         raise UnusableRow("the answer is empty")
     return answer
@@ -155,7 +205,7 @@ class Environment:
 
     def step(self, reply: str) -> str | None:
         """A reply with no answer is asked for one."""
-        self.given = given_answer(reply, self.mark)
+        self.given = given_answer(reply, self.mark, count_parts(self.problem.answer))
         if self.given is not None:
             return None
         return f'Put the final answer after "{self.mark}".' if self.mark else INSTRUCTION

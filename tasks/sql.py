@@ -17,7 +17,7 @@ from typing import Any
 
 from tasks import shop
 from tasks.sql_grading import Bird, Spider, canonical, is_right
-from tasks.sql_sandbox import Row, open_file, restricted, stream
+from tasks.sql_sandbox import Row, compiles, open_file, restricted, stream
 from utils.chat import strip_reasoning
 from utils.data import UnusableRow, text_cell
 from utils.errors import require
@@ -103,7 +103,8 @@ class Environment:
         Args:
             sql: The statement.
         """
-        if self.rule.repaired(sql) != sql:  # it may fail here, as it is written, and still run when it is graded
+        graded = self.rule.as_graded(sql)
+        if graded != sql and compiles(self.database, graded):  # the benchmark runs it, even if it fails as written
             self.prediction, self.shown = sql, None
         rows = stream(self.database, sql, self.rule.seconds)
         shown = [[str(cell)[:MAX_CELL_LENGTH] for cell in row] for row in itertools.islice(rows, ROWS_SHOWN)]

@@ -23,6 +23,14 @@ def restricted(database: sqlite3.Connection) -> sqlite3.Connection:
     return database
 
 
+def compiles(database: sqlite3.Connection, sql: str) -> bool:
+    try:
+        database.execute(f"EXPLAIN {sql}")
+    except sqlite3.Error:
+        return False
+    return True
+
+
 def stream(
     database: sqlite3.Connection, sql: str, seconds: float, max_value_bytes: int = MAX_VALUE_BYTES
 ) -> Iterator[Row]:

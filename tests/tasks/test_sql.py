@@ -147,6 +147,7 @@ def is_correct(env, *queries):
         ("SELECT DISTINCT age FROM dogs", "SELECT age FROM dogs GROUP BY age", False, True),
         ("SELECT age FROM dogs WHERE name = 'distinct'", "SELECT 1 AS distinct_age", True, True),
         ("SELECT 1", "SELECT /* it's */ age FROM dogs WHERE name = 'distinct'", True, True),
+        ("SELECT name, age FROM dogs", "SELECT name, DISTINCT age FROM dogs", True, False),
         # Repairs
         ("SELECT 2", "SELECT COUNT(*) FROM dogs WHERE age > = 3 AND age < = 5 AND age ! = 5", True, False),
         ("SELECT 2019", "SELECT Year( CURDATE() ) - 1", True, False),
@@ -170,7 +171,7 @@ def test_spider_repairs_its_reference_too(databases):
 
 def test_the_prediction_is_the_last_query_that_ran(databases):
     build = environments(databases)
-    assert is_correct(build("SELECT 1"), "SELECT 2", "SELECT 1", "SELECT colour FROM dogs")
+    assert is_correct(build("SELECT 1"), "SELECT 2", "SELECT 1", "SELECT DISTINCT colour FROM dogs")
     assert not is_correct(build("SELECT 1"), "SELECT 1", "SELECT 2")
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from tasks.math_grader import MathGrader
 from tasks.math_notation import count_parts
-from tasks.maths import asked_mark, given_answer, read_answer, read_prompt, written_answer
+from tasks.maths import asked_mark, given_answer, last_boxed, read_answer, read_prompt, written_answer
+from utils.chat import strip_reasoning
 
 INSTRUCTION = r"Think step by step, and put the final answer in \boxed{}."
 GRADER = MathGrader(seconds=5)
@@ -37,7 +38,11 @@ class Environment:
     def demonstration(self) -> list[str]:
         """The row's own solution, which then ends as the prompt asks. GSM8K's <<calculator notes>> are left out."""
         steps = re.sub(r"<<[^<>]*>>", "", self.solution).partition("####")[0].strip()
-        if given_answer(steps, self.mark, count_parts(self.answer)) == self.answer:
+        if self.mark and self.mark in steps:
+            stated = given_answer(steps, self.mark)
+        else:  # not a list of boxes, which would change the text by which CHORD's checkpoints know their experts
+            stated = last_boxed(strip_reasoning(steps))
+        if stated == self.answer:
             return [steps]
         ending = written_answer(self.answer, self.mark)
         return [ending if steps in ("", self.answer) else f"{steps}\n{ending}"]

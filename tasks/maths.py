@@ -25,7 +25,7 @@ BRACES = re.compile(r"\\.|[{}]")  # an escaped brace is text
 # verl's GSM8K prompts ask for the answer after "####", and DAPO's for a line "Answer: $Answer".
 ASKED_MARK = re.compile(r"""(?:["'`]|after )(?:####|Answer:)|Answer: \$Answer|#### ?<""")
 MARKS = {"####": re.compile(r"#{4,}"), "Answer:": re.compile(r"Answer\**:")}  # as in **Answer**:
-MARKUP = " \t\r*_`$."
+MARKUP = " \t\r*_`$"
 MATHS_DELIMITER = re.compile(r"(?<!\\)\\[\[\]()]|\\(?:begin|end)\{(?:equation|align)\*?\}|^> |^```\w+\s*$")
 DISPLAY_MATHS = re.compile(r"\$\$.{1,2000}?\$\$|\\\[.{1,2000}?\\\]", re.DOTALL)
 PROSE = re.compile(r"(?:[AI] )?[^\W\d_]{2}|(?:-|\d\.) ")  # a word, or an item of a list
@@ -124,8 +124,11 @@ def boxed_answer(text: str, parts_wanted: int) -> str | None:
 def _first_statement(text: str) -> str:
     """The first line that holds more than markup or a lead-in. Display maths is one line."""
     text = DISPLAY_MATHS.sub(lambda display: " ".join(display[0].split()), text)
-    lines = [MATHS_DELIMITER.sub("", line).strip(MARKUP) for line in text.split("\n")]
-    return next((line for line in lines if line.strip("-") and not line.endswith(":")), "")
+    for line in text.split("\n"):
+        statement = MATHS_DELIMITER.sub("", line).lstrip(MARKUP).rstrip(MARKUP + ".")
+        if statement.strip("-") and not statement.endswith(":"):
+            return statement
+    return ""
 
 
 def given_answer(reply: str, mark: str | None, parts_wanted: int = 1) -> str | None:

@@ -73,6 +73,7 @@ def test_the_answer_after_a_mark_is_found_in_any_layout(mark, form):
 def test_a_mark_may_be_bold_and_have_several_boxes_below_it():
     question = 'End with "Answer:".'
     assert rewards(question, "-3", "**Answer**: -3") == [1, 1]
+    assert rewards(question, "0.5", "Answer: $.5$.") == [1, 1]
     assert rewards(question, "2, 5", "Answer:\n$$\\boxed{2}$$\nand\n$$\\boxed{5}$$") == [1, 1]
     assert rewards(question, "2, 5", "Answer: \\boxed{2},\n\\boxed{5}") == [1, 1]
     assert rewards(question, "2", "Answer:\n$$\\boxed{2}$$\nor\n$$\\boxed{5}$$") == [0, 0]
@@ -143,6 +144,13 @@ def test_several_boxes_count_where_they_are_one_list(answer, reply, right):
 )
 def test_a_choice_is_graded_by_its_letter(answer, box, right):
     assert rewards("Choose.", answer, rf"So \boxed{{{box}}}") == [right, right]
+
+
+def test_a_solution_with_several_boxes_is_demonstrated_as_checkpoints_know_it():
+    solution = r"It is \boxed{2} or \boxed{2.0}."
+    for answer, expected in (("2.0", solution), ("2, 2.0", solution + "\n" + r"\boxed{2, 2.0}")):
+        env = boxed_maths.Environment({"question": "?", "answer": answer, "solution": solution})
+        assert env.demonstration() == [expected]
 
 
 def test_a_float_in_e_notation_is_an_answer():

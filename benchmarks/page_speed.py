@@ -56,7 +56,10 @@ def write_run(folder: Path, count: int) -> None:
         write_jsonl(folder / f"eval/step_{step}.jsonl", episodes(step, "eval", count // 4))
     for step in range(1, STEPS + 1):
         write_jsonl(folder / f"train/step_{step}.jsonl", episodes(step, "train", count // 2 // STEPS))
-    write_jsonl(folder / "metrics.jsonl", ({"step": step, "reward/mean": step / STEPS} for step in range(STEPS + 1)))
+    curve = [{"step": step, "reward/mean": step / STEPS} for step in range(STEPS + 1)]
+    for step in (0, STEPS):
+        curve[step]["eval/accuracy"] = 0.5
+    write_jsonl(folder / "metrics.jsonl", curve)
     (folder / "config.yaml").write_text("seed: 0\n")
     (folder / "run.json").write_text('{"format_version": 3, "starts": []}')
 

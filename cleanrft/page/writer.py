@@ -9,14 +9,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cleanrft.page.sample import Sample, embedded, is_held_out, read_episodes
+from cleanrft.page.choice import choice_notes, chosen_episodes, step_range
+from cleanrft.page.episodes import half_written_steps
+from cleanrft.page.sample import Sample, embedded
 from cleanrft.runs import Curve, RunFolder
 from utils.errors import require
 from utils.job import say
+from utils.redaction import hide
 
 MAX_EPISODES, MAX_MEGABYTES = 10_000, 40  # of held-out episodes, and as much again of training episodes
 MAX_POINTS = 2_000  # of a curve
-SCRIPTS = ("common.js", "curves.js", "groups.js", "reader.js", "controls.js")
+SCRIPTS = ("common.js", "curves.js", "runs.js", "groups.js", "reader.js", "view.js", "controls.js")
 START = (
     b'<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="generator" content="cleanrft report">\n'
 )
@@ -25,6 +28,13 @@ START = (
 def add_page_options(parser: argparse.ArgumentParser) -> None:
     page = parser.add_argument_group("the page")
     page.add_argument("--html", type=Path, metavar="FILE", help="write a page with the episodes instead")
+    steps_help = "hold only the episodes of these steps or ranges, such as 0 90-100"
+    page.add_argument("--steps", type=step_range, nargs="+", default=[], metavar="STEP", help=steps_help)
+    set_help = "hold only these sets: held-out, train, or a name of --eval-sets"
+    page.add_argument("--set", nargs="+", default=[], metavar="NAME", help=set_help)
+    search_help = "hold only the problems and groups that have this phrase, and always its first use"
+    page.add_argument("--search", default="", metavar="PHRASE", help=search_help)
+    page.add_argument("--no-sample", action="store_true", help="hold all chosen episodes, however large the page gets")
 
 
 def write_page(options: argparse.Namespace, runs: list[RunFolder], metrics: Sequence[str]) -> None:
@@ -35,8 +45,15 @@ def write_page(options: argparse.Namespace, runs: list[RunFolder], metrics: Sequ
             require(file.read(len(START)) == START, f"{path} exists and is no report: choose another --html")
     parent = os.path.commonpath([run.path.resolve().parent for run in runs])
     described = [describe(run, parent) for run in runs]
-    episodes, notes = choose_episodes(runs)
-    summary = embedded({"runs": described, "metrics": list(metrics), "notes": notes})
+    samples = draw_samples(options, runs)
+    episodes = [line for sample in samples.values() for line in sample.lines()]
+    sampled = {kind: sample for kind, sample in samples.items() if sample.episodes < sample.offered}
+    notes = choice_notes(options) + sample_notes(sampled)
+    for run in described:
+        for step in run["halfWritten"]:
+            notes.append(f"The evaluation of {run['name']} at step {step} is half written: it has no score.")
+    choice = {"phrase": options.search, "hasAllSteps": not options.steps, "sampledKinds": list(sampled)}
+    summary = embedded({"runs": described, "metrics": list(metrics), "notes": notes} | choice)
 
     body, style = source("page.html"), source("page.css")
     script = b"\n".join(map(source, SCRIPTS))
@@ -50,7 +67,7 @@ def write_page(options: argparse.Namespace, runs: list[RunFolder], metrics: Sequ
         page.write(b'<script type="application/json" id="records">[%b]</script>\n' % b",\n".join(episodes))
         page.write(b"<script>%b</script>\n" % script)
     for note in notes:
-        say(note)
+        say(hide(note))
     say(f"Open {path} in a browser for the curves and {len(episodes):,} episodes")
 
 
@@ -67,39 +84,45 @@ def describe(run: RunFolder, parent: str) -> dict[str, Any]:
     flags = {name: str(value) for name, value in run.flags.items()}
     names = sorted({name for step in run.curve for name in step} - {"step"})
     curves = {name: points(run.curve, name) for name in names}
-    return {"name": os.path.relpath(run.path.resolve(), parent), "flags": flags, "curves": curves}
+    name = os.path.relpath(run.path.resolve(), parent)
+    return {"name": name, "flags": flags, "curves": curves, "halfWritten": half_written_steps(run)}
 
 
-def points(curve: Curve, metric: str) -> list[tuple[int, float]]:
-    """A long curve keeps its ends, and the lowest and the highest point of each stretch, so that no spike is lost."""
-    logged = [(step["step"], step[metric]) for step in curve if isinstance(step.get(metric), int | float)]
-    finite = [(step, value) for step, value in logged if math.isfinite(value)]
-    if len(finite) <= MAX_POINTS:
-        return finite
-    width = math.ceil(2 * len(finite) / MAX_POINTS)
-    kept = {finite[0], finite[-1]}
-    for start in range(0, len(finite), width):
-        by_value = sorted(finite[start : start + width], key=lambda point: point[1])
-        kept |= {by_value[0], by_value[-1]}
-    return sorted(kept)
+def points(curve: Curve, metric: str) -> list[tuple[int, float | None]]:
+    """None stands for a value that is not finite.
+
+    A long curve keeps its ends, and of each stretch the lowest point, the highest and the first None: no spike is lost.
+    """
+    values = {logged["step"]: logged[metric] for logged in curve if metric in logged}
+    steps = sorted(step for step, value in values.items() if isinstance(value, int | float | None))
+    finite = {step: values[step] for step in steps if values[step] is not None and math.isfinite(values[step])}
+    if len(steps) > MAX_POINTS:
+        width = math.ceil(2 * len(steps) / MAX_POINTS)
+        kept = [steps[0], steps[-1]]
+        for start in range(0, len(steps), width):
+            stretch = steps[start : start + width]
+            by_value = sorted((step for step in stretch if step in finite), key=lambda step: finite[step])
+            not_finite = [step for step in stretch if step not in finite]
+            kept += by_value[:1] + by_value[-1:] + not_finite[:1]
+        steps = sorted(set(kept))
+    return [(step, finite.get(step)) for step in steps]
 
 
-def choose_episodes(runs: list[RunFolder]) -> tuple[list[bytes], list[str]]:
-    """Each episode as JSON, and a note on each kind of which there are too many."""
-    held_out, training = (Sample(MAX_EPISODES, MAX_MEGABYTES * 10**6) for _ in range(2))
-    for number, run in enumerate(runs):
-        for record in read_episodes(run.path):
-            record["run"] = number
-            if is_held_out(record):  # a task stays at every step and in every run, or nowhere
-                held_out.offer(f"{record.get('group')}", record)
-            else:
-                training.offer(f"{number} {record['step']} {record.get('group')}", record)
-    notes = []
-    kinds = [(held_out, "held-out", "the same tasks at every step"), (training, "training", "whole groups")]
-    for sample, kind, how in kinds:
-        if sample.episodes < sample.offered:
-            notes.append(
-                f"The page holds a random sample of {sample.episodes:,} of the {sample.offered:,} {kind} episodes: "
-                f"{how}. Its limit is {MAX_EPISODES:,} such episodes or {MAX_MEGABYTES} MB."
-            )
-    return held_out.lines() + training.lines(), notes
+def draw_samples(options: argparse.Namespace, runs: list[RunFolder]) -> dict[str, Sample]:
+    episodes, first_uses = chosen_episodes(options, runs)
+    limits = (math.inf, math.inf) if options.no_sample else (MAX_EPISODES, MAX_MEGABYTES * 10**6)
+    samples = {kind: Sample(*limits, pinned=first_uses) for kind in ("held-out", "training")}
+    for episode in episodes:
+        samples["held-out" if episode.problem else "training"].offer(episode)
+    return samples
+
+
+def sample_notes(sampled: dict[str, Sample]) -> list[str]:
+    if not sampled:
+        return []
+    shares = [f"{sample.episodes:,} of the {sample.offered:,} {kind} episodes" for kind, sample in sampled.items()]
+    return [
+        f"The page holds a random sample: {' and '.join(shares)}. Counts, lists such as "
+        '"right less often", and a first use are of the sample. --search PHRASE makes its first use exact. '
+        "For exact lists, choose fewer episodes with --steps and --set, or add --no-sample."
+    ]

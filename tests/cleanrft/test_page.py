@@ -3,12 +3,11 @@
 import http.server
 import json
 import math
-import re
 import threading
 from collections import Counter
 
 import pytest
-from pages import browser, texts, view  # noqa: F401
+from pages import EXAMPLE, as_sample, browser, episode, records_of, stored, texts, trained, view  # noqa: F401
 from support import read_jsonl
 
 from benchmarks import page_speed
@@ -19,66 +18,6 @@ from utils import redaction
 from utils.errors import RunError
 
 # ruff: noqa: F811
-EXAMPLE = [{"role": "user", "content": "An example?"}, {"role": "assistant", "content": "An exemplary reply."}]
-
-
-def episode(step, group, *played, split="eval", correct=False, question=None, **more):
-    """`played` are the replies and what follows each: text, or whole messages."""
-    question = question or f"Question {group}?"
-    messages = [*EXAMPLE, {"role": "user", "content": question}]
-    for place, message in enumerate(played or [f"Reply of step {step}."]):
-        role = "tool" if place % 2 else "assistant"
-        messages.append({"role": role, "content": message} if isinstance(message, str) else message)
-    record = {"step": step, "split": split, "group": group, "row": {"question": question}}
-    record |= {"set": "default"} if split == "eval" else {}
-    record |= {"reward": float(correct), "correct": correct, "truncated": False, "tools": []}
-    return record | {"messages": messages, "prompt_messages": 3} | more
-
-
-def as_sample(record):
-    return {name: value for name, value in record.items() if name not in ("set", "row", "tools", "prompt_messages")}
-
-
-@pytest.fixture
-def stored(tmp_path):
-    def write(name, episodes=(), metrics=({"step": 0, "eval/accuracy": 0.25},), **flags):
-        folder = tmp_path / name
-        write_jsonl(folder / "metrics.jsonl", metrics)
-        (folder / "config.yaml").write_text(json.dumps({"output_dir": name, "seed": 0} | flags))
-        (folder / "run.json").write_text('{"format_version": 3, "starts": []}')
-        for split, step in {(record["split"], record["step"]) for record in episodes}:
-            own = [record for record in episodes if (record["split"], record["step"]) == (split, step)]
-            write_jsonl(folder / split / f"step_{step}.jsonl", own)
-        return folder
-
-    return write
-
-
-@pytest.fixture
-def trained(stored):
-    before = [episode(0, 0), episode(0, 1, correct=True), episode(0, 2), episode(0, 3), episode(0, 0, set="hard")]
-    after = [
-        episode(10, 0, "It is a (Needle).", correct=True),
-        episode(10, 1),
-        episode(10, 2, truncated=True),
-        episode(10, 3, reward=None, error="KeyError: 'boom'"),
-        episode(10, 0, set="hard", question="A hard one?"),
-    ]
-    parts = {"answer": 1, "format": 0.25}
-    training = [
-        episode(2, 7, "good", split="train", correct=True, reward=1.25, rewards=parts),
-        episode(2, 7, "a (needle)", split="train"),
-        *[episode(2, 8, split="train")] * 2,
-        episode(3, 9, "another (needle)", split="train"),
-    ]
-    metrics = [{"step": step, "reward/mean": step / 10, "time/step": 1, "loss": None} for step in range(11)]
-    return stored("run", before + after + training, metrics)
-
-
-def records_of(*runs):
-    path = runs[0].parent / "page.html"
-    report.main([*map(str, runs), "--html", str(path)])
-    return json.loads(re.search(r'id="records">(.*?)</script>', path.read_text("utf-8"), re.S)[1])
 
 
 # ---- What the page holds ----
@@ -118,14 +57,15 @@ def test_a_half_written_line_is_passed_over_and_a_damaged_one_named(stored):
         records_of(run)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_EPISODES", 100), ("MAX_MEGABYTES", 0.04), ("MAX_EPISODES", 1)])
-def test_a_sample_keeps_whole_groups_and_the_same_tasks(stored, monkeypatch, capsys, limit, value):
+@pytest.mark.parametrize(("limit", "value"), [("MAX_EPISODES", 100), ("MAX_MEGABYTES", 0.08), ("MAX_EPISODES", 1)])
+def test_a_sample_keeps_whole_groups_and_the_same_problems(stored, monkeypatch, capsys, limit, value):
     monkeypatch.setattr(writer, limit, value)
     held_out = [episode(step, group) for step in (0, 5, 10) for group in range(40)] * 2
     training = [episode(step, 10 * step + group, split="train") for step in range(1, 11) for group in range(10)] * 4
-    records = records_of(stored("a", held_out + training), stored("b", held_out[::-1]))
+    renumbered = [record | {"group": 39 - record["group"]} for record in held_out]
+    records = records_of(stored("a", held_out + training), stored("b", renumbered))
     kept = {split: [record for record in records if record["split"] == split] for split in ("eval", "train")}
-    assert set(Counter(record["group"] for record in kept["eval"]).values()) == {2 * 3 * 2}
+    assert set(Counter(str(record["row"]) for record in kept["eval"]).values()) == {2 * 3 * 2}
     assert set(Counter(record["group"] for record in kept["train"]).values()) == {4}
     said = capsys.readouterr().out
     assert f"{len(kept['eval'])} of the 480 held-out" in said and f"{len(kept['train'])} of the 400 training" in said
@@ -139,9 +79,10 @@ def test_a_sample_keeps_whole_groups_and_the_same_tasks(stored, monkeypatch, cap
 
 
 def test_a_long_curve_keeps_its_spikes_and_ends():
-    curve = [{"step": step, "loss": {4321: 99, 7777: -99}.get(step, step % 7)} for step in range(20_001)]
+    curve = [{"step": step, "loss": {4321: 99, 7777: -99, 9999: None}.get(step, step % 7)} for step in range(20_001)]
     points = writer.points(curve, "loss")
-    assert len(points) < writer.MAX_POINTS + 3 and {(0, 0), (4321, 99), (7777, -99), (20_000, 1)} < set(points)
+    assert len(points) < writer.MAX_POINTS + 3
+    assert {(0, 0), (4321, 99), (7777, -99), (9999, None), (20_000, 1)} < set(points)
 
 
 def test_no_secret_reaches_the_page(stored, tmp_path, monkeypatch):
@@ -188,30 +129,6 @@ def test_a_groups_episodes_stand_together_with_their_rewards(view, trained):
     assert len(texts(page, ".episode")) == 2 and texts(page, ".episode .text") == ["good"]
 
 
-def test_a_task_before_and_after_training(view, trained):
-    page = view(trained)
-    assert texts(page, "h2") == ["step 0 mean reward 0", "step 10 mean reward 1"]
-    assert texts(page, "#reader .text") == ["Question 0?", "Reply of step 0.", "It is a (Needle)."]
-    for change, question in {"right more often": "Question 0?", "right less often": "Question 1?"}.items():
-        page.select_option("#outcome", change)
-        assert texts(page, ".question") == [question]
-    page.select_option("#outcome", "any")
-    page.select_option("#set", "held-out: hard")
-    assert texts(page, "#reader .text") == ["A hard one?", "Question 0?", "Reply of step 0.", "Reply of step 10."]
-
-
-def test_two_runs_are_compared_by_row_and_not_by_number(view, stored):
-    base = stored(
-        "base", [episode(0, 0, "x of base", question="x"), episode(0, 1, "y of base", question="y")], model="b"
-    )
-    tuned = [episode(0, number, f"{row} of tuned", question=row, set="named") for number, row in enumerate("yz")]
-    page = view(base, stored("tuned", tuned, model="t", of_this_recipe=1))
-    assert texts(page, "#differing tr") == ["Flags that differbasetuned", "modelbt"]
-    assert texts(page, "#reader .text") == ["y", "y of base", "y of tuned"]
-    page.keyboard.press("j")
-    assert texts(page, "#reader .text") == ["z", "z of tuned"] and "not have this task" in page.inner_text("#reader")
-
-
 def test_keys_and_curves_move_between_groups_and_steps(view, trained):
     page = view(trained)
     for key in "jjjjkh":
@@ -228,7 +145,8 @@ def test_keys_and_curves_move_between_groups_and_steps(view, trained):
     page.locator("svg").click(position={"x": 1, "y": 20})
     assert page.input_value("#step") == "0" and texts(page, "figcaption div") == ["0at step 0"]
     page.click("#more summary")
-    assert page.inner_text("#other-curves b") == "time/step"
+    page.wait_for_selector("#other-curves b")
+    assert texts(page, "#other-curves b") == ["eval/n", "time/step"]
 
 
 def test_thoughts_calls_and_results_are_told_apart(view, stored):
@@ -288,7 +206,7 @@ def test_markup_stays_text_and_nothing_is_requested(view, browser, stored, liste
     page = view(stored("<img src=x>", [record], [{"step": 0, text: 1}], model=text), "--metrics", text)
     page.fill("#search", "<img")
     page.evaluate("document.querySelectorAll('details').forEach((details) => (details.open = true))")
-    assert texts(page, "#reader .text").count(text) == 6 and texts(page, "#curves b") == [text]
+    assert texts(page, "#reader .text").count(text) == 5 and texts(page, "#curves b") == [text]
     assert texts(page, "h1") == ["<img src=x>"] and text in texts(page, "#flags td")
     assert str(10**20 + 1) in page.inner_text(".prompt")
     assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 3]
@@ -336,8 +254,55 @@ def test_runs_with_few_episodes_or_none(view, stored):
     page = view(sft)
     page.click("svg")
     assert texts(page, "figcaption b") == ["loss"] and "no episodes" in page.inner_text("body")
-    write_jsonl(sft / "samples.jsonl", [{"step": 1, "split": "train", "text": "user: Hi\nassistant: «Hello»"}])
-    assert texts(view(sft), ".part") == ["maskeduser: Hi\nassistant: ", "trainedHello"]
+
+
+def test_sft_text_is_labelled_by_position_and_old_marks_with_a_warning(view, stored):
+    parts = [{"text": "Say «oui» ", "trained": False}, {"text": "» Oui «", "trained": True}]
+    samples = [{"text": "Say » «Oui»"}, {"text": "Say «Oui»"}, {"parts": parts}]
+    run = stored("sft")
+    write_jsonl(run / "samples.jsonl", [{"step": step, "split": "train"} | own for step, own in enumerate(samples)])
+    page = view(run)
+    assert texts(page, ".part") == ["maskedSay «oui» ", "trained» Oui «"] and texts(page, "#notes") == []
+    page.keyboard.press("h")
+    assert texts(page, ".part") == ["maskedSay ", "trainedOui"] and "labels may be wrong" in page.inner_text("#notes")
+    page.keyboard.press("h")
+    assert texts(page, ".part") == ["sequenceSay » «Oui»"]
+
+
+def test_an_episode_says_why_it_failed_or_was_cut_off(view, stored):
+    error = "TimeoutError: " + "the sandbox is slow\n" * 50
+    endings = [
+        {"reward": None, "error": error, "traceback": error[-500:]},
+        {"reward": None},
+        {"reward": math.nan},
+        {"truncated": True, "limit": "--max-turns"},
+        {"truncated": True},
+    ]
+    page = view(stored("run", [episode(0, 0, **ending) for ending in endings]))
+    assert texts(page, ".episode > summary .reason") == [
+        error[:80] + "…",
+        "the reward was NaN or None",
+        "the reward was NaN or None",
+        "cut off by --max-turns",
+        "cut off by a limit that the run did not record",
+    ]
+    assert texts(page, ".error .text")[0] == error and texts(page, ".traceback .text") == [error[-500:]]
+
+
+def test_an_agents_problem_is_titled_by_its_first_prompt(view, stored):
+    def agent(group, *opening, **more):
+        first = [
+            *opening,
+            {"role": "user", "content": f"Fix bug {group}."},
+            {"role": "assistant", "content": "I look."},
+        ]
+        return episode(0, group, "Done.", question="Sum it up.", earlier_contexts=[first], **more)
+
+    with_example = agent(1, *EXAMPLE, sequences=[{"replies": [[5, 9]]}, {"replies": [[3, 4]]}])
+    page = view(stored("run", [agent(0, {"role": "system", "content": "Be brief."}), with_example]))
+    assert texts(page, ".question") == ["Fix bug 0.", "Fix bug 1."]
+    page.get_by_text("Earlier context 1").click()
+    assert texts(page, "#reader .text") == ["Fix bug 0.", "I look.", "Sum it up.", "Done."]
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ function heading({ outcome, truncated, reward, rewards, ending }) {
     truncated && outcome !== "truncated" && element("span.verdict.truncated", "truncated"),
     Number.isFinite(reward) && element("b", `reward ${rounded(reward)}`),
     ...reasons.map((text) => element("span.reason", shortened(text))),
-    element("span", parts.join(" · ")),
+    parts.length > 0 && element("span", parts.join(" · ")),
   );
 }
 

@@ -2,7 +2,8 @@
 
 function flagRows(title, names) {
   const heads = runs.map((run, number) => keyed("th", number, run.name));
-  const row = (name) => element("tr", element("th", name), ...runs.map((run) => element("td", run.flags[name] ?? "–")));
+  const cells = (name) => runs.map((run) => element("td", run.flags[name] ?? "–"));
+  const row = (name) => element("tr", element("th", name), ...cells(name));
   return names.length ? [element("tr", element("th", title), ...heads), ...names.map(row)] : [];
 }
 

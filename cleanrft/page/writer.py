@@ -110,8 +110,9 @@ def points(curve: Curve, metric: str) -> list[tuple[int, float | None]]:
 
 def draw_samples(options: argparse.Namespace, runs: list[RunFolder]) -> dict[str, Sample]:
     episodes, first_uses = chosen_episodes(options, runs)
-    limits = (math.inf, math.inf) if options.no_sample else (MAX_EPISODES, MAX_MEGABYTES * 10**6)
-    samples = {kind: Sample(*limits, pinned=first_uses) for kind in ("held-out", "training")}
+    max_episodes = math.inf if options.no_sample else MAX_EPISODES
+    max_bytes = math.inf if options.no_sample else MAX_MEGABYTES * 10**6
+    samples = {kind: Sample(max_episodes, max_bytes, pinned=first_uses) for kind in ("held-out", "training")}
     for episode in episodes:
         samples["held-out" if episode.problem else "training"].offer(episode)
     return samples

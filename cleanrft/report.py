@@ -1,140 +1,107 @@
-"""Compare runs, finished or not: a table, and their curves as a picture. Runs that differ only by seed form a group."""
+"""Compare runs, finished or not: a table, and their curves as a figure. Runs that differ only by seed form a group."""
 
 import argparse
 import json
-import statistics
+import math
+import re
 from pathlib import Path
 from typing import Any
 
-from cleanrft.curves import plot, require_own_picture
+from cleanrft.curves import OWN_FIGURES, SUMMED, plot
+from cleanrft.groups import attach_labels, choose, grouped
 from cleanrft.page.writer import add_page_options, write_page
-from cleanrft.runs import RunFolder, grouped, read_records, read_run, series
-from cleanrft.scores import (
-    Problem,
-    difference_interval,
-    paired_differences,
-    read_problems,
-    score_interval,
-    wilson_interval,
-)
+from cleanrft.runs import RunFolder, find_runs, read_records
+from cleanrft.scores import accuracy_tells
+from cleanrft.summary import OWN_TABLES, Summary, score_table
 from utils.errors import require
 from utils.job import say
 
-HELD_OUT = ("eval/accuracy", "eval/loss")
-PLOTTED = (*HELD_OUT, "reward/mean", "loss", "grad_norm")
+__all__ = ["main", "score_table"]
+PLOTTED = ("eval/accuracy", "eval/loss", "reward/mean", "loss", "grad_norm")
+NARROWEST, WIDEST = 1.5, 30  # figure, in inches
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("cleanrft report", description=__doc__, allow_abbrev=False)
+    parser.add_argument("runs", type=Path, nargs="+", metavar="FOLDER", help="a run, or a folder that holds runs")
+    parser.add_argument("--episodes", type=int, metavar="STEP", help="show that step's best and worst episode instead")
+
+    table = parser.add_argument_group("the table", "A GROUP is its name in the table, or a folder with its runs.")
+    table.add_argument("--labels", nargs="+", default=[], metavar="LABEL=GROUP", help="your own names for groups")
+    table.add_argument("--baseline", metavar="GROUP", help="what the others are compared with (default: the first)")
+    table.add_argument("--at", type=int, default=math.inf, metavar="STEP", help="take no later evaluation than this")
+    table.add_argument("--score", choices=("accuracy", "reward"), help="(default: accuracy, unless nothing is right)")
+    table.add_argument("--table", type=Path, metavar="FILE", help="write it as .md, .csv or .tex")
+
+    figure = parser.add_argument_group("the figure")
+    figure.add_argument("--picture", type=Path, default=Path("report.png"), metavar="FILE", help=".png, .pdf or .svg")
+    figure.add_argument("--metrics", nargs="+", help=f"those to draw (default: {', '.join(PLOTTED)})")
+    figure.add_argument("--x", choices=("step", *SUMMED), default="step", help="what the curves run along")
+    figure.add_argument("--width", type=float, metavar="INCHES", help="(default: 3.25 for one metric, else 6.75)")
+    add_page_options(parser)
+    return parser.parse_args(words)
 
 
 def main(words: list[str]) -> None:
-    parser = argparse.ArgumentParser("cleanrft report", description=__doc__)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="an --output-dir")
-    parser.add_argument("--picture", type=Path, default=Path("report.png"), help="where the curves go, as a PNG")
-    parser.add_argument("--metrics", nargs="+", help=f"those to draw (default: {', '.join(PLOTTED)})")
-    parser.add_argument("--episodes", type=int, metavar="STEP", help="show that step's best and worst episode instead")
-    add_page_options(parser)
-    options = parser.parse_args(words)
-    runs = [read_run(folder) for folder in {folder.resolve(): folder for folder in options.runs}.values()]
+    options = parse(words)
+    runs = find_runs(options.runs)
     if options.episodes is not None:
         for run in runs:
             show_episodes(run, options.episodes)
         return
 
-    logged = {name for run in runs for step in run.curve for name in step}
+    logged = set().union(*(row for run in runs for row in run.curve))
     unknown = sorted(set(options.metrics or ()) - logged)
     require(not unknown, f"no run has logged {', '.join(unknown)}")
+    metrics = options.metrics or default_metrics(runs, options.score)
     if options.html:
-        write_page(options, runs, options.metrics or PLOTTED)
-        return
+        require(not options.table, "--html writes the page alone: ask for --table in a command of its own")
+        write_page(options, runs, metrics)
+    else:
+        compare(options, runs, [name for name in metrics if name in logged])
+
+
+def default_metrics(runs: list[RunFolder], score: str | None) -> list[str]:
+    def logged(metric: str) -> list[float]:
+        return [row[metric] for run in runs for row in run.curve if row.get(metric) is not None]
+
+    if score == "reward" or not (score or accuracy_tells(logged("eval/accuracy"), logged("eval/reward"))):
+        return ["eval/reward", *PLOTTED[1:]]
+    return list(PLOTTED)
+
+
+def compare(options: argparse.Namespace, runs: list[RunFolder], metrics: list[str]) -> None:
+    require_writable(options.picture, "--picture", OWN_FIGURES)
+    if options.table:
+        require_writable(options.table, "--table", OWN_TABLES)
+    is_drawable = options.width is None or NARROWEST <= options.width <= WIDEST
+    require(is_drawable, f"--width is in inches, from {NARROWEST} to {WIDEST}")
 
     for run in runs:
         if not run.curve:
             say(f"{run.path} has logged no step yet, and is left out")
     groups = grouped([run for run in runs if run.curve])
     require(groups, "there is nothing to report yet")
-    require_own_picture(options.picture)
-    say(as_table([summary(label, members) for label, members in groups.items()]))
-    if len(runs) == 2:
-        show_difference(*runs)
-    if metrics := [name for name in options.metrics or PLOTTED if name in logged]:
-        plot(options.picture, {label: [run.curve for run in members] for label, members in groups.items()}, metrics)
-        say(f"\nThe curves are in {options.picture}")
+    attach_labels(groups, options.labels)
+    baseline = choose(groups, options.baseline, "--baseline") if options.baseline else groups[0]
+    summary = Summary(groups, baseline, options.score, options.at)
+    say(f"{summary.text()}\n")
+    if options.table:
+        require(summary.results, f"{options.table} would be empty, since no group has a held-out score")
+        summary.write(options.table)
+        say(f"The table is in {options.table}")
+    if metrics:
+        plot(options.picture, {group.label: group.curves for group in groups}, metrics, options.x, options.width)
+        say(f"The curves are in {options.picture}")
 
 
-def with_spread(values: list[float], style: str) -> str:
-    spread = f" ± {statistics.stdev(values):{style}}" if len(values) > 1 else ""
-    return f"{statistics.fmean(values):{style}}{spread}"
-
-
-def summary(label: str, runs: list[RunFolder]) -> dict[str, str]:
-    """A row of the table. Scores are those of the last step that all of the group's runs have evaluated."""
-    curves = [run.curve for run in runs]
-    row = {"runs": label, "seeds": ",".join(str(run.flags.get("seed")) for run in runs)}
-    row["steps"] = ",".join(dict.fromkeys(str(curve[-1]["step"]) for curve in curves))
-    if rewards := series(curves, "reward/mean"):
-        row["last reward"] = with_spread(rewards[max(rewards)], ".3f")
-    for metric in HELD_OUT:
-        if scores := series(curves, metric):
-            first, last = min(scores), max(scores)
-            style = ".1%" if metric == "eval/accuracy" else ".3f"
-            row["held-out at first"] = with_spread(scores[first], style)
-            row["at last"] = f"{with_spread(scores[last], style)} ({metric.removeprefix('eval/')}, step {last})"
-            counts = series(curves, "eval/n").get(last)
-            is_one_set = sum("/avg@" in name for name in curves[0][0]) <= 1  # a mean over sets is no share of tasks
-            if metric == "eval/accuracy" and counts and is_one_set:  # seeds share their tasks, and do not narrow it
-                low, high = wilson_interval(statistics.fmean(scores[last]), int(min(counts)))
-                sets = last_evaluation(runs[0]) if len(runs) == 1 else {}
-                if len(sets) == 1:  # several episodes of a task narrow it
-                    low, high = score_interval(*sets.values())
-                row["95% interval"] = f"{low:.0%} to {high:.0%} on {int(min(counts))} tasks"
-            break
-    return row
-
-
-def last_evaluation(run: RunFolder) -> dict[str, list[Problem]]:
-    """Empty for a run that has kept none, as those of SFT and of earlier releases."""
-    step = max(series([run.curve], "eval/accuracy"), default=None)
-    path = run.path / "eval" / f"step_{step}.jsonl"
-    return read_problems(path) if path.exists() else {}
-
-
-def show_difference(first: RunFolder, second: RunFolder) -> None:
-    """Of their last evaluations, task by task."""
-    before, after = last_evaluation(first), last_evaluation(second)
-    if not (before and after):
-        return
-    rows = []
-    for name in before | after:
-        own_tasks = before.get(name, []), after.get(name, [])
-        differences = paired_differences(*own_tasks)
-        row = {"set": name, "tasks": f"{len(differences)} shared of {len(own_tasks[0])} and {len(own_tasks[1])}"}
-        if differences:
-            low, high = difference_interval(differences)
-            row["better"] = str(sum(difference > 0 for difference in differences))
-            row["worse"] = str(sum(difference < 0 for difference in differences))
-            row["difference"] = f"{100 * statistics.fmean(differences):+.1f} points"
-            row["95% interval"] = f"{100 * low:+.1f} to {100 * high:+.1f}"
-        rows.append(row)
-    say(f"\n{second.path} against {first.path}, paired by task:\n{as_table(rows)}")
-
-
-def score_table(metrics: dict[str, float], path: Path, samples: int) -> str:
-    """Of one evaluation, whose episodes are in `path`."""
-    rows = []
-    for name, problems in read_problems(path).items():
-        own = {key.removeprefix(f"eval/{name}/"): score for key, score in metrics.items()}
-        average = f"avg@{samples}"
-        low, high = score_interval(problems)
-        row = {"set": name, "tasks": str(len(problems)), average: f"{own[average]:.1%}"}
-        row["95% interval"] = f"{low:.1%} to {high:.1%}"
-        row |= {key: f"{score:.1%}" for key, score in own.items() if key.startswith("pass@") and key != "pass@1"}
-        rows.append(row)
-    return as_table(rows)
-
-
-def as_table(rows: list[dict[str, str]]) -> str:
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [columns, *([row.get(name, "-") for name in columns] for row in rows)]
-    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+def require_writable(path: Path, flag: str, formats: dict[str, bytes]) -> None:
+    """`formats` has a pattern for each suffix, which only an earlier report matches. Nothing else is overwritten."""
+    suffix = path.suffix.lower()
+    require(suffix in formats, f"{flag} {path}: the name must end in one of {', '.join(formats)}")
+    if path.exists():
+        is_report = re.match(formats[suffix], path.read_bytes(), re.DOTALL)
+        require(is_report, f"{path} exists and is no report: choose another {flag}")
 
 
 def show_episodes(run: RunFolder, step: int) -> None:

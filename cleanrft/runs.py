@@ -1,25 +1,36 @@
-"""Reading run folders, those of runs that are still going too, and grouping them by what sets them apart."""
+"""Finding and reading run folders, those of runs that are still going too."""
 
 import json
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from utils.config import read_preset
+from cleanrft.starts import Start, over_time, read_starts
 from utils.errors import RunError, require
-from utils.logger import read_description
-from utils.redaction import hidden_flag
+from utils.job import say
 
 Curve = list[dict[str, Any]]  # the metrics of each step
-SAME_EXPERIMENT = ("seed", "output_dir", "run_name", "project", "logger", "server_port", "keep_checkpoints")
+DESCRIPTIONS = ("config.yaml", "run.json")
+TRACES = (".lock", "run.json", "metrics.jsonl")  # of a run, from its first moment on
 
 
 @dataclass
 class RunFolder:
     path: Path
-    flags: dict[str, Any]  # with a digest of the script and of the task file, under their names
+    flags: dict[str, Any]  # with digests of the code and the data. One that a resume changed reads `1e-05→2e-05@11`
     curve: Curve
+    starts: list[Start] = field(default_factory=list)
+
+    @property
+    def last_step(self) -> int:
+        return self.curve[-1]["step"]
+
+    def settings_at(self, step: int) -> dict[str, Any]:
+        """Those of the start that ran this step."""
+        begun = [start for start in self.starts[1:] if start.step <= step]
+        return (begun[-1] if begun else self.starts[0]).settings
 
 
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
@@ -43,29 +54,41 @@ def read_metrics(folder: Path) -> Curve:
 
 
 def read_run(folder: Path) -> RunFolder:
-    is_run = (folder / "config.yaml").is_file() and (folder / "run.json").is_file()
-    require(is_run, f"{folder} is no run folder: it lacks config.yaml or run.json")
-    stored = read_preset(str(folder / "config.yaml"))  # this fills in the secrets that it takes from the environment
-    flags = {name: hidden_flag(name, value) for name, value in stored.items()}
-    for start in read_description(folder)["starts"]:
-        flags |= {name: digest[:6] for name, digest in start["source"].items()}
-    scripts = [name for name in flags if name.endswith(".py") and "/" not in name]
-    flags["script"] = "+".join(scripts) or "unrecorded"  # so a format 1 run, which lacks later flags, stands apart
-    return RunFolder(folder, flags, read_metrics(folder))
+    curve = read_metrics(folder)
+    starts = read_starts(folder, last_step=curve[-1]["step"] if curve else 0)
+    return RunFolder(folder, over_time(starts), curve, starts)
 
 
-def grouped(runs: list[RunFolder]) -> dict[str, list[RunFolder]]:
-    """Each group holds the seeds of one experiment, and is named by the flags in which the experiments differ."""
-    values: dict[str, set[str]] = {}
-    for run in runs:
-        for name, value in run.flags.items():
-            values.setdefault(name, set()).add(str(value))
-    differing = [name for name in values if len(values[name]) > 1 and name not in SAME_EXPERIMENT]
-    groups: dict[str, list[RunFolder]] = {}
-    for run in runs:
-        label = " ".join(f"{name}={run.flags[name]}" for name in differing if name in run.flags)
-        groups.setdefault(label or "all", []).append(run)
-    return groups
+def find_runs(folders: list[Path]) -> list[RunFolder]:
+    """Each folder is a run, or holds runs at any depth. A run that is reached twice counts once."""
+    found: dict[Path, Path] = {}
+    for folder in folders:
+        require(folder.is_dir(), f"{folder} is no folder")
+        inside = list(_run_folders(folder, visited=set()))
+        require(inside, f"{folder} is no run folder, and holds none: a run has config.yaml and run.json")
+        for path in inside:
+            found.setdefault(path.resolve(), path)
+    return [read_run(path) for path in found.values()]
+
+
+def _run_folders(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in visited:  # a link may lead back up
+        return
+    visited.add(folder.resolve())
+    if all((folder / name).is_file() for name in DESCRIPTIONS):
+        yield folder
+        return
+    children = [child for child in folder.iterdir() if child.is_dir() and not child.name.startswith(".")]
+    inside = [run for child in sorted(children, key=_numbers_in_order) for run in _run_folders(child, visited)]
+    if not inside and any((folder / name).exists() for name in TRACES):
+        say(f"{folder} lacks config.yaml or run.json, and is left out")
+    yield from inside
+
+
+def _numbers_in_order(path: Path) -> list[str | float]:
+    """A key that puts seed_2 before seed_10, and 5e-06 before 1e-05."""
+    pieces = re.split(r"(\d+(?:\.\d+)?(?:e-?\d+)?)", path.name)
+    return [float(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
 
 
 def series(curves: list[Curve], metric: str, x: str = "step") -> dict[int, list[float]]:

@@ -1,6 +1,5 @@
 """A group's score less the baseline's, and what a reader must know before trusting it."""
 
-import math
 import re
 from dataclasses import dataclass
 from statistics import fmean
@@ -8,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from cleanrft.groups import Group
-from cleanrft.intervals import Estimate, difference_estimate, seed_margin
+from cleanrft.intervals import Estimate, difference_estimate, seed_estimate
 from cleanrft.scores import ALL_SETS, Score, by_problem, samples_of, shared
 from cleanrft.starts import as_text
 
@@ -29,22 +28,19 @@ class Difference:
 
 
 def difference(baseline: Score, score: Score) -> Difference:
-    seeds = sorted([len(baseline.group.runs), len(score.group.runs)])
-    whose_seeds = "seeds" if seeds[0] > 1 else "one side's seeds"
+    fewest_seeds, most_seeds = sorted([len(baseline.group.runs), len(score.group.runs)])
+    whose_seeds = "seeds" if fewest_seeds > 1 else "one side's seeds"
     if baseline.episodes and score.episodes:
         problems = shared(baseline.episodes + score.episodes)
         if not problems:
             return Difference(None, of_problems=np.array([]))
         before, after = by_problem(baseline.episodes, problems), by_problem(score.episodes, problems)
         estimate = difference_estimate(before, after, samples_of(baseline.episodes + score.episodes, score.measure))
-        counts = f"{whose_seeds} and problems" if seeds[1] > 1 else "problems only"
+        counts = f"{whose_seeds} and problems" if most_seeds > 1 else "problems only"
         return Difference(estimate, counts, (after.mean(axis=0) - before.mean(axis=0)).round(12))
 
-    mean = fmean(score.by_seed) - fmean(baseline.by_seed)
-    if seeds[1] == 1:
-        return Difference(Estimate(mean, -math.inf, math.inf))
-    margin = seed_margin([np.array(baseline.by_seed), np.array(score.by_seed)])
-    return Difference(Estimate(mean, mean - margin, mean + margin), f"{whose_seeds} only")
+    estimate = seed_estimate(fmean(score.by_seed) - fmean(baseline.by_seed), [baseline.by_seed, score.by_seed])
+    return Difference(estimate, f"{whose_seeds} only" if most_seeds > 1 else "")
 
 
 def caveats(score: Score, baseline: Score | None, last_step: float) -> list[str]:

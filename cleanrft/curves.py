@@ -8,6 +8,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from cleanrft.runs import Curve, series
 from cleanrft.tables import one_line
 from utils.errors import require
@@ -37,6 +39,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)), (0, (3, 1, 1, 1, 1, 1)))
 MARKERS = "os^Dv<>PX"
 MARKERS_A_LINE = 8
+MAX_POINTS = 125  # of a line. With more, noise hides its dashes and the other lines
 STYLE = {
     "font.size": 8,
     "xtick.labelsize": 7,
@@ -81,11 +84,12 @@ def draw(groups: dict[str, list[Curve]], metrics: list[str], x: str, width: floa
     places, x_name = _x_axis(groups, x)
     for number, metric in enumerate(metrics, 1):
         axes = figure.add_subplot(rows, columns, number)
-        for place, (label, curves) in enumerate(groups.items()):
-            values = series(curves, metric, "step" if x in SUMMED else x)
+        lines = {label: series(curves, metric, "step" if x in SUMMED else x) for label, curves in groups.items()}
+        window = max(math.ceil(max(map(len, lines.values())) / MAX_POINTS), 1)
+        for place, (label, values) in enumerate(lines.items()):
             positions = [places[label][step] for step in values] if x in SUMMED else list(values)
-            _draw_line(axes, positions, list(values.values()), place)
-        axes.set(xlabel=x_name, ylabel=AXIS_NAMES.get(metric, one_line(metric)))
+            _draw_line(axes, _averaged(positions, window), _averaged(list(values.values()), window), place)
+        axes.set(xlabel=x_name, ylabel=_y_name(metric, window))
         axes.grid(axis="y", linewidth=0.4, alpha=0.4)
         axes.xaxis.set_major_locator(
             ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=x != "time", min_n_ticks=1)
@@ -93,11 +97,23 @@ def draw(groups: dict[str, list[Curve]], metrics: list[str], x: str, width: floa
         if x == "tokens":
             axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         if SHARES.fullmatch(metric):
-            axes.set_ylabel(f"{axes.get_ylabel()} (%)")
             axes.yaxis.set_major_formatter(lambda share, _: f"{round(100 * share, 6):g}")
     if list(groups) != ["all"]:
         _add_legend(figure, [one_line(label) for label in groups])
     return figure
+
+
+def _averaged(values: list[Any], window: int) -> list[Any]:
+    """The mean of each `window` values in a row, which are numbers or each seed's numbers."""
+    array = np.array(values, dtype=float)
+    return [array[start : start + window].mean(axis=0).tolist() for start in range(0, len(array), window)]
+
+
+def _y_name(metric: str, window: int) -> str:
+    name = AXIS_NAMES.get(metric, one_line(metric))
+    if SHARES.fullmatch(metric):
+        name += " (%)"
+    return name if window == 1 else f"{name}\n(mean of {window} points)"
 
 
 def _x_axis(groups: dict[str, list[Curve]], x: str) -> tuple[dict[str, dict[int, float]], str]:

@@ -135,14 +135,23 @@ def student_quantile(degrees: float) -> float:
     return math.sqrt(degrees) * math.tan(angle)
 
 
-def seed_margin(groups: list[np.ndarray]) -> float:
-    """Student's, for the mean of one group's scores, and Welch's for a difference of two. One seed adds nothing."""
-    parts = [(scores.var(ddof=1) / len(scores), len(scores) - 1) for scores in groups if len(scores) > 1]
+def _over_seeds(groups: list[np.ndarray]) -> tuple[float, float]:
+    """The variance of one group's mean score, or of a difference of two, and its quantile. One seed adds nothing."""
+    parts = [(float(scores.var(ddof=1)) / len(scores), len(scores) - 1) for scores in groups if len(scores) > 1]
     variance = sum(part for part, _ in parts)
     if not variance:
-        return 0.0
-    degrees = variance**2 / sum(part**2 / own_degrees for part, own_degrees in parts)
-    return student_quantile(round(degrees, 1)) * math.sqrt(variance)
+        return 0.0, Z
+    degrees = variance**2 / sum(part**2 / own_degrees for part, own_degrees in parts)  # Welch's
+    return variance, student_quantile(round(degrees, 1))
+
+
+def seed_estimate(mean: float, groups: list[list[float]]) -> Estimate:
+    """Around one group's mean, or a difference of two, from each seed's score. It takes two seeds to have limits."""
+    if all(len(scores) == 1 for scores in groups):
+        return Estimate(mean, -math.inf, math.inf)
+    variance, quantile = _over_seeds([np.array(scores) for scores in groups])
+    margin = quantile * math.sqrt(variance)
+    return Estimate(mean, mean - margin, mean + margin)
 
 
 def _residual_variance(values: np.ndarray) -> float:
@@ -160,8 +169,8 @@ def _with_seeds(over_problems: Estimate, groups: list[np.ndarray]) -> Estimate:
 
     Each margin keeps its own quantile. Pooled degrees of freedom would trust two seeds that agree by chance.
     """
-    over_seeds = seed_margin([values.mean(axis=1) for values in groups])
-    counted_twice = Z**2 * sum(map(_residual_variance, groups))
-    added = math.sqrt(max(over_seeds**2 - counted_twice, 0))
+    variance, quantile = _over_seeds([values.mean(axis=1) for values in groups])
+    counted_twice = Z * quantile * sum(map(_residual_variance, groups))  # once with each of the two quantiles
+    added = math.sqrt(max(quantile**2 * variance - counted_twice, 0))
     mean, low, high = over_problems
     return Estimate(mean, mean - math.hypot(mean - low, added), mean + math.hypot(high - mean, added))

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pydantic_core
+
 from cleanrft.starts import Start, over_time, read_starts
 from utils.errors import RunError, require
 from utils.job import say
@@ -39,13 +41,21 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
             if not line.strip():
                 continue
             try:
-                record = json.loads(line)
+                record = _parsed(line)
                 int(record["step"])
             except (ValueError, KeyError, TypeError):
                 if not line.endswith("\n"):  # it is being written
                     return
                 raise RunError(f"{path} line {number} is damaged: delete that line") from None
             yield record
+
+
+def _parsed(line: str) -> Any:
+    """Most of a report's time goes here. Pydantic's parser is faster, but refuses some of what models write."""
+    try:
+        return pydantic_core.from_json(line, cache_strings="keys")
+    except ValueError:  # such as half a surrogate pair
+        return json.loads(line)
 
 
 def read_metrics(folder: Path) -> Curve:

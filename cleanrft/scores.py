@@ -1,6 +1,5 @@
 """Each group's held-out scores with their intervals. The unit is the problem, and not the episode."""
 
-import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from cleanrft.groups import Group
-from cleanrft.intervals import Estimate, score_estimate, seed_margin, wilson_estimate, within
+from cleanrft.intervals import Estimate, score_estimate, seed_estimate, wilson_estimate, within
 from cleanrft.pairing import Identity, identified
 from cleanrft.runs import read_records, series
 
@@ -62,13 +61,14 @@ class Score:
             counts = "seeds and problems" if has_seeds else "problems only"
             return estimate_of(self.episodes, self.measure), counts
         mean = fmean(self.by_seed)
-        if has_seeds:
-            margin = seed_margin([np.array(self.by_seed)])
-            estimate = Estimate(mean, mean - margin, mean + margin)
-            return within(estimate, 0, 1) if self.measure == "accuracy" else estimate, "seeds only"
-        if self.measure == "accuracy" and self.problems:
+        if not has_seeds and self.measure == "accuracy" and self.problems:
             return wilson_estimate(mean, self.problems), "problems only"
-        return Estimate(mean, -math.inf, math.inf), ""
+        estimate = seed_estimate(mean, [self.by_seed])
+        if not has_seeds:
+            return estimate, ""
+        if self.measure == "accuracy":
+            estimate = within(estimate, 0, 1)
+        return estimate, "seeds only"
 
 
 # ---- From episodes ----

@@ -210,6 +210,22 @@ FIGURES = {
         minutes=1,
         needs="Chromium, playwright",
     ),
+    "report": Figure(
+        "A report on 100 runs of 1,000 steps takes under 15 s.",
+        column("seconds", lambda seconds: seconds[0] < 15),
+        "report_speed",
+        "cases",
+        minutes=1,
+        small="--runs 10 --steps 50",
+    ),
+    "intervals": Figure(
+        "Of the simulated cases, under 1% have a 95% interval that covers less than 92%.",
+        lambda results: sum(case["under 92%"] - 0.01 * case["cases"] for case in cases(results[0])) < 0,
+        "intervals",
+        "cases",
+        minutes=6,
+        small="--trials 20",
+    ),
     "free_running": Figure(
         "With slow tools, free-running plays 1.3 times the episodes of lock step, or more.",
         column("episodes a minute", lambda rates: rates[-1] >= 1.3 * rates[1]),

@@ -8,6 +8,7 @@ much a seed matters. The width is the mean, over that of a normal interval that 
 """
 
 import itertools
+import math
 import statistics
 import sys
 from collections.abc import Iterator
@@ -92,7 +93,7 @@ def simulate(case: Case, trials: int, rng: np.random.Generator) -> tuple[float, 
     coverage = statistics.fmean(estimate.low <= truth <= estimate.high for estimate, truth in outcomes)
     width = statistics.fmean(estimate.high - estimate.low for estimate, _ in outcomes)
     error = statistics.pstdev(estimate.mean for estimate, _ in outcomes)
-    return coverage, width / (2 * Z * error)
+    return coverage, width / (2 * Z * error) if error else math.inf
 
 
 def kinds() -> Iterator[tuple[str, list[Case]]]:

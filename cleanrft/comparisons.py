@@ -1,5 +1,6 @@
 """A group's score less the baseline's, and what a reader must know before trusting it."""
 
+import math
 import re
 from dataclasses import dataclass
 from statistics import fmean
@@ -40,7 +41,7 @@ def difference(baseline: Score, score: Score) -> Difference:
         return Difference(estimate, counts, (after.mean(axis=0) - before.mean(axis=0)).round(12))
 
     estimate = seed_estimate(fmean(score.by_seed) - fmean(baseline.by_seed), [baseline.by_seed, score.by_seed])
-    return Difference(estimate, f"{whose_seeds} only" if most_seeds > 1 else "")
+    return Difference(estimate, "" if math.isinf(estimate.low) else f"{whose_seeds} only")
 
 
 def caveats(score: Score, baseline: Score | None, last_step: float) -> list[str]:

@@ -53,16 +53,16 @@ def within(estimate: Estimate, lowest: float, highest: float) -> Estimate:
 # ---- Over problems ----
 
 
-def _margin(count: int, variance: float, jump: float, quantile: float = Z) -> float:
+def _margin(count: int, variance: float, jump: float) -> float:
     """How far the true mean may lie to one side, where the sample has too few of the problems `jump` away on that side.
 
     As in Wilson's interval, the variance is taken at the limit: with the missing problems, it is
-    variance + margin * (jump - variance / jump) - margin^2, which must equal count * (margin / quantile)^2.
+    variance + margin * (jump - variance / jump) - margin^2, which must equal count * (margin / Z)^2.
     """
     if jump <= 0:
         return 0.0
     slope = jump - variance / jump
-    scale = count / quantile**2 + 1
+    scale = count / Z**2 + 1
     return (slope + math.sqrt(slope**2 + 4 * scale * variance)) / (2 * scale)
 
 
@@ -113,12 +113,13 @@ def _of_differences(differences: np.ndarray, episodes: int) -> Estimate:
 
 
 def _of_rewards(rewards: np.ndarray) -> Estimate:
+    """Student's, and wider on the side of a long tail."""
     count, mean, variance = len(rewards), float(rewards.mean()), float(rewards.var())
     if count == 1:
         return Estimate(mean, -math.inf, math.inf)
-    quantile = student_quantile(count - 1)
-    low = mean - _margin(count, variance, _typical_jump(mean - rewards), quantile)
-    high = mean + _margin(count, variance, _typical_jump(rewards - mean), quantile)
+    students = student_quantile(count - 1) * math.sqrt(variance / (count - 1))
+    low = mean - max(students, _margin(count, variance, _typical_jump(mean - rewards)))
+    high = mean + max(students, _margin(count, variance, _typical_jump(rewards - mean)))
     return Estimate(mean, low, high)
 
 
@@ -146,8 +147,8 @@ def _over_seeds(groups: list[np.ndarray]) -> tuple[float, float]:
 
 
 def seed_estimate(mean: float, groups: list[list[float]]) -> Estimate:
-    """Around one group's mean, or a difference of two, from each seed's score. It takes two seeds to have limits."""
-    if all(len(scores) == 1 for scores in groups):
+    """Around one group's mean, or a difference of two, from each seed's score. Limits take two scores that differ."""
+    if all(len(set(scores)) == 1 for scores in groups):
         return Estimate(mean, -math.inf, math.inf)
     variance, quantile = _over_seeds([np.array(scores) for scores in groups])
     margin = quantile * math.sqrt(variance)

@@ -1,5 +1,6 @@
 """Each group's held-out scores with their intervals. The unit is the problem, and not the episode."""
 
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -64,7 +65,7 @@ class Score:
         if not has_seeds and self.measure == "accuracy" and self.problems:
             return wilson_estimate(mean, self.problems), "problems only"
         estimate = seed_estimate(mean, [self.by_seed])
-        if not has_seeds:
+        if math.isinf(estimate.low):
             return estimate, ""
         if self.measure == "accuracy":
             estimate = within(estimate, 0, 1)

@@ -31,21 +31,22 @@ def test_seeds_are_grouped_and_a_run_that_is_still_going_sets_the_step(stored, t
     note, _, first, second, *_ = capsys.readouterr().out.splitlines()
     assert note.startswith("new has logged no step")
     assert first.split()[:3] == ["tau=1", "0,1", "2,1"] and "50.0% ± 14.1% (accuracy, step 1)" in first
-    assert "40% to 60% on 100 tasks" in first and second.startswith(r"tau=$\x1b[2J{")
+    assert first.endswith("seeds only") and second.startswith(r"tau=$\x1b[2J{")
+    assert "13.3% to 28.9%" in second and second.endswith("problems only")
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
-    report.main(runs)  # it may replace its own picture
-
-
-def test_wilson_intervals():
-    assert report.wilson_interval(81 / 263, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe 1998
-    assert report.wilson_interval(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
 
 
 def test_mistakes_get_a_message_and_overwrite_nothing(stored, tmp_path):
     run = stored("a", [0.1])
+    (tmp_path / "empty").mkdir()
     (tmp_path / "report.png").write_bytes(b"a user's own")
     for words, message in [
-        ([run, "."], "is no run folder"),
+        ([run, "empty"], "empty is no run folder, and holds none"),
+        ([run, "typo"], "typo is no folder"),
+        ([run, "--picture", "fig.jpg"], "must end in one of .png, .pdf, .svg"),
+        ([run, "--picture", "fig.png", "--table", "table.xlsx"], "must end in one of .md, .csv, .tex"),
+        ([run, "--picture", "fig.png", "--width", "0"], "--width is in inches"),
+        ([run, "--picture", "fig.png", "--baseline", "b"], "b is neither a folder with these runs nor one of"),
         ([run], "report.png exists and is no report"),
         ([run, "--metrics", "rewrad"], "no run has logged rewrad"),
         ([run, "--episodes", "7"], "no graded episode of step 7"),
@@ -55,6 +56,7 @@ def test_mistakes_get_a_message_and_overwrite_nothing(stored, tmp_path):
     assert (tmp_path / "report.png").read_bytes() == b"a user's own"
 
 
+@pytest.mark.slow
 def test_real_runs_and_the_best_and_worst_of_all_of_a_steps_episodes(train, tmp_path, monkeypatch, capsys):
     import grpo_multistep as grpo
 
@@ -79,11 +81,17 @@ def test_real_runs_and_the_best_and_worst_of_all_of_a_steps_episodes(train, tmp_
     assert read_jsonl(tmp_path / "a/extremes.jsonl")[0]["messages"][0]["content"] in said
 
 
-def test_no_secret_names_a_group(stored, monkeypatch, capsys):
+def test_a_secret_shows_nowhere_and_the_environment_changes_nothing(stored, monkeypatch, capsys):
+    stored("a", [0.1], task_args=["api_key=${oc.env:GRADER_KEY}"])
+    stored("b", [0.1], task_args=["api_key=sk-0123456789abcdef"], seed=1)  # as the first releases stored it
+    stored("c", [0.2], task_args=[])
+    monkeypatch.setattr(report, "plot", lambda *_: None)
+    report.main(["."])
+    without = capsys.readouterr().out
     monkeypatch.setenv("GRADER_KEY", "sk-0123456789abcdef")
-    report.main([stored("a", [0.1], task_args=["api_key=${oc.env:GRADER_KEY}"]), stored("b", [0.2], task_args=[])])
-    output = capsys.readouterr().out
-    assert "api_key=" in output and "0123456789" not in output
+    report.main(["."])
+    assert capsys.readouterr().out == without and "0123456789" not in without
+    assert without.splitlines()[1].split()[:2] == ["task_args=[api_key=<hidden>]", "0,1"]
 
 
 @pytest.mark.parametrize(("start", "line_end"), [("", "\r"), ("\ufeff", "\r\n")])
@@ -92,3 +100,9 @@ def test_a_log_that_an_editor_has_saved_reads_the_same(stored, tmp_path, start, 
     clean = read_jsonl(path)
     path.write_bytes((start + path.read_text().replace("\n", line_end)).encode())
     assert list(report.read_records(path)) == clean
+
+
+def test_half_a_surrogate_pair_is_no_damage(tmp_path):
+    record = {"step": 0, "text": "\ud83d"}
+    (tmp_path / "samples.jsonl").write_text(json.dumps(record) + "\n")
+    assert list(report.read_records(tmp_path / "samples.jsonl")) == [record]

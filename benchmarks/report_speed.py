@@ -52,7 +52,7 @@ def curve(args: grpo.Args, steps: int, accuracy: float, rng: random.Random) -> I
 
 def write_run(args: grpo.Args, steps: int, transcripts: list[dict[str, Any]]) -> None:
     folder, rng = Path(args.output_dir), random.Random(str((args.learning_rate, args.clip_high, args.seed)))
-    episodes = []
+    episodes: list[dict[str, Any]] = []
     for group, transcript in enumerate(transcripts):
         correct = rng.gauss(group / PROBLEMS, 0.1) < pass_rate(args, steps)
         place = {"set": "default", "group": group, "row": {"question": f"What is {group} times 7?"}}

@@ -9,7 +9,7 @@ import numpy as np
 
 from cleanrft.groups import Group
 from cleanrft.intervals import Estimate, difference_estimate, seed_estimate
-from cleanrft.scores import ALL_SETS, Score, by_problem, samples_of, shared
+from cleanrft.scores import Score, by_problem, samples_of, shared
 from cleanrft.starts import as_text
 
 # How an evaluation is sampled and graded. Its choice of problems is no part of that: only shared ones are compared.
@@ -17,8 +17,9 @@ PROTOCOL = re.compile(
     r"eval_(samples|temperature|top_p|top_k)|max_(response_tokens|episode_tokens|turns|model_len)|chat_template.*"
     r"|task|task_args|tasks/.*|(question|answer)_column|(tool_call|reasoning)_parser"
 )
-# Where no episodes were kept, these have to tell whether the problems are the same.
-PROBLEMS = re.compile(r"eval_(?!interval).*|dataset.*|data|split_rule")
+# Where problems cannot be paired, these have to tell whether they are the same; the second, for held-out training data.
+PROBLEMS = re.compile(r"eval_(?!interval).*")
+SPLIT = re.compile(r"dataset.*|data|split_rule")
 
 
 @dataclass
@@ -76,6 +77,8 @@ def _protocol(score: Score) -> dict[str, str]:
     if settings.get("eval_temperature", 0) is None:
         settings["eval_temperature"] = settings.get("temperature") if settings.get("eval_samples", 1) > 1 else 0
     names = [name for name in settings if PROTOCOL.fullmatch(name)]
-    if not score.episodes and score.set != ALL_SETS:
+    if not score.episodes:
         names += [name for name in settings if PROBLEMS.fullmatch(name)]
+    if not (score.episodes or settings.get("eval_dataset") or settings.get("eval_sets")):
+        names += [name for name in settings if SPLIT.fullmatch(name)]
     return {name: as_text(settings[name]) for name in names}

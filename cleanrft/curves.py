@@ -80,7 +80,7 @@ def draw(groups: dict[str, list[Curve]], metrics: list[str], x: str, width: floa
     width = width or (COLUMN_WIDTH if len(metrics) == 1 else PAGE_WIDTH)
     rows = math.ceil(len(metrics) / max(int(width / 2.2), 1))
     columns = math.ceil(len(metrics) / rows)
-    figure = Figure(figsize=(width, rows * max(0.66 * width / columns, 1.7)), layout="constrained")
+    figure = Figure(figsize=(width, rows * max(0.66 * width / columns, 1.9)), layout="constrained")
     places, x_name = _x_axis(groups, x)
     for number, metric in enumerate(metrics, 1):
         axes = figure.add_subplot(rows, columns, number)

@@ -54,7 +54,7 @@ def as_text(value: Any) -> str:
         return f"[{','.join(map(as_text, value))}]"
     if isinstance(value, float):
         return str(value).removesuffix(".0")
-    return str(value)
+    return HIDDEN.sub("<hidden>", str(value))  # which variable held a secret makes no experiment
 
 
 def _settings(record: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
@@ -72,10 +72,13 @@ def _settings(record: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_secrets(name: str, value: Any) -> Any:
-    """Nor does the variable that held a secret show, since this shell's environment would decide that."""
+    """The first releases stored them in the clear. Whether this shell has one in a variable must not show."""
     if isinstance(value, list):
         return [_without_secrets(name, item) for item in value]
-    return HIDDEN.sub("<hidden>", hidden_flag(name, value)) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    hidden = hidden_flag(name, value)
+    return value if hidden == value else HIDDEN.sub("<hidden>", hidden)
 
 
 # ---- Starts that have not recorded their flags ----
@@ -128,7 +131,7 @@ def _typed_flags(command: str) -> dict[str, Any]:
 
 def _read_config(path: Path) -> dict[str, Any]:
     """Its interpolations stand for secrets, and are not resolved."""
-    text = re.sub(r"(?<!\\)\$\{oc\.env:\w+\}", "<hidden>", path.read_text("utf-8-sig", errors="replace"))
+    text = re.sub(r"(?<!\\)\$\{oc\.env:(\w+)\}", r"<hidden:\1>", path.read_text("utf-8-sig", errors="replace"))
     try:
         flags = yaml.safe_load(text)
     except yaml.YAMLError as error:

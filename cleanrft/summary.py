@@ -87,8 +87,8 @@ class Summary:
             rows += [_difference_cells(result) for result in own]
             own_sets = {result.score.set for result in own}
             for missing in self._of(self.baseline):
-                if own and missing.score.set not in own_sets:
-                    problems = f"0 shared of {missing.score.problems or '?'} and 0"
+                if own and missing.score.problems and missing.score.set not in own_sets:
+                    problems = f"0 shared of {missing.score.problems} and 0"
                     rows.append({"runs": group.label, "set": missing.score.set, "problems": problems})
         return rows
 

@@ -216,6 +216,14 @@ def test_another_grader_is_named(table):
     assert table(".")[1]["notes"].endswith("tasks/t.py=b against a")
 
 
+def test_unpaired_scores_on_other_problems_are_named(table):
+    for size in (10, 20):
+        write_run(f"{size}", eval_size=size)
+        write_evaluation(f"{size}", 20, {"a": right(3, of=size), "b": right(3, of=size)})
+    *_, paired, mean = table(".")
+    assert not paired["notes"] and mean["set"] == "all sets" and mean["notes"].endswith("eval_size=20 against 10")
+
+
 def test_a_loss_gets_an_interval_over_seeds(table):
     for number, loss in enumerate([1.0, 2.0, 3.0, 4.0, 5.0, 6.0]):
         write_run(f"{number}", seed=number, phi=number > 2, metrics=lambda _, loss=loss: {"eval/loss": loss})

@@ -2,16 +2,17 @@
 
     cleanrft copy RECIPE FOLDER
     cleanrft run [flags of accelerate launch] RECIPE [flags of the recipe]
+    cleanrft sweep [flags of accelerate launch] RECIPE --output-dir FOLDER --grid FLAG VALUE... --seeds N... [flags]
     cleanrft fetch RECIPE FOLDER [flags]  a preset's public data, as local files
     cleanrft convert FILE                 another trainer's config, as a preset
     cleanrft eval [flags]                 a model's score on a task, and every episode
-    cleanrft report RUN...                a table and curves, over seeds
+    cleanrft report FOLDER...             a table and curves of runs or sweeps, over seeds
     cleanrft report RUN... --html FILE    a page with the curves and the episodes
     cleanrft export CHECKPOINT FOLDER     a Hugging Face model; also of a LoRA run's final/
 
-In `run`, RECIPE is the name of an installed recipe, or the path of a script such as a copy of one. A path such as
-configs/mix_chord/standard.yaml that you lack is taken from beside that script, or else from the installed presets.
-Inside a copy, `eval` and `export` run the copy's code.
+In `run` and `sweep`, RECIPE is the name of an installed recipe, or the path of a script such as a copy of one. A path
+such as configs/mix_chord/standard.yaml that you lack is taken from beside that script, or else from the installed
+presets. Inside a copy, `eval` and `export` run the copy's code.
 """
 
 import importlib
@@ -21,6 +22,8 @@ from pathlib import Path
 
 from cleanrft.copies import copy, enclosing_copy, is_of_this_release
 from cleanrft.installed import RECIPES, TREE
+
+LAUNCHER = [sys.executable, "-m", "accelerate.commands.launch", "--quiet"]
 
 
 def located(word: str, beside: Path = TREE) -> str:
@@ -38,7 +41,7 @@ def find_script(word: str) -> Path | None:
     """A user's script comes before the installed recipe of the same name."""
     name = word.removesuffix(".py")
     own = Path(f"{name}.py")
-    if not word.startswith("-") and own.is_file():
+    if not word.startswith("-") and os.path.isfile(own):  # which takes a word of any length
         return own
     return TREE / f"{name}.py" if name in RECIPES else None
 
@@ -48,7 +51,7 @@ def run(launcher_flags: list[str], recipe: str, flags: list[str]) -> None:
     if script.resolve().parent != TREE:
         print(f"Running your {script}", flush=True)
     words = [located(word, script.parent) for word in [*launcher_flags, str(script), *flags]]
-    os.execv(sys.executable, [sys.executable, "-m", "accelerate.commands.launch", "--quiet", *words])
+    os.execv(sys.executable, [*LAUNCHER, *words])
 
 
 def use_copy(tool: str, folder: Path) -> None:
@@ -67,7 +70,7 @@ def use_copy(tool: str, folder: Path) -> None:
 
 
 def use_tool(name: str, words: list[str]) -> None:
-    if name != "eval":  # no other tool needs a GPU
+    if name not in ("eval", "sweep"):  # no other tool needs a GPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     sys.path.insert(0, str(TREE))  # the tools import the recipes and their shared code
     if name in ("eval", "export") and (folder := enclosing_copy()):
@@ -88,7 +91,7 @@ def main() -> None:
         for place, word in enumerate(words):
             if find_script(word):
                 run(words[:place], word, words[place + 1 :])
-    if command in ("convert", "eval", "export", "fetch", "report"):
+    if command in ("convert", "eval", "export", "fetch", "report", "sweep"):
         use_tool(command, [located(word) for word in words] if command == "eval" else words)
     elif {"-h", "--help"} & {command, *words}:
         print(usage)

@@ -19,7 +19,7 @@ PROTOCOL = re.compile(
 )
 # Where problems cannot be paired, these have to tell whether they are the same; the second, for held-out training data.
 PROBLEMS = re.compile(r"eval_(?!interval).*")
-SPLIT = re.compile(r"dataset.*|data|split_rule")
+SPLIT = re.compile(r"dataset.*|data|split_rule|max_held_out")
 
 
 @dataclass

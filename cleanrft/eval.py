@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 import grpo_multistep as grpo
-from cleanrft.report import score_table
+from cleanrft.summary import score_table
 from runtime.adapters import is_adapter
 from runtime.chat.template import Chat, load_chat
 from runtime.engine import client, evaluation, resolve, sampler, scheduler, servers

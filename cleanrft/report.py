@@ -12,11 +12,10 @@ from cleanrft.groups import attach_labels, choose, grouped
 from cleanrft.page.writer import add_page_options, write_page
 from cleanrft.runs import RunFolder, find_runs, read_records
 from cleanrft.scores import accuracy_tells
-from cleanrft.summary import OWN_TABLES, Summary, score_table
+from cleanrft.summary import OWN_TABLES, Summary
 from utils.errors import require
 from utils.job import say
 
-__all__ = ["main", "score_table"]
 PLOTTED = ("eval/accuracy", "eval/loss", "reward/mean", "loss", "grad_norm")
 NARROWEST, WIDEST = 1.5, 30  # figure, in inches
 
@@ -44,6 +43,8 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 def main(words: list[str]) -> None:
     options = parse(words)
+    chooses_episodes = options.steps or options.set or options.search or options.no_sample
+    require(options.html or not chooses_episodes, "--steps, --set, --search and --no-sample need --html")
     runs = find_runs(options.runs)
     if options.episodes is not None:
         for run in runs:

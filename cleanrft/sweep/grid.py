@@ -46,7 +46,11 @@ class Run:
     @property
     def words(self) -> list[str]:
         """In a folder with no checkpoint, --resume starts from the beginning."""
-        return [str(self.script), *self.given, "--seed", str(self.seed), "--output-dir", str(self.folder), "--resume"]
+        own = ["--seed", str(self.seed), "--output-dir", str(self.folder), "--resume"]
+        flags = self.flags()
+        if flags.get("logger") and "run-name" not in flags:  # a tracker would call it by its seed alone
+            own += ["--run-name", self.name]
+        return [str(self.script), *self.given, *own]
 
     def flags(self) -> Flags:
         """What the command and its preset say, without secrets. The script's defaults are not known here."""

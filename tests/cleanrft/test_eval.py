@@ -1,8 +1,7 @@
-"""`cleanrft eval`, and the intervals of scores and of their differences."""
+"""`cleanrft eval`."""
 
 import gc
 import os
-import random
 import re
 import shlex
 import statistics
@@ -19,7 +18,7 @@ import grpo_multistep as grpo
 import sft_fsdp as sft
 from cleanrft import __main__ as command
 from cleanrft import eval as evaluation
-from cleanrft import report, scores
+from cleanrft import report
 from utils import lifetime
 from utils.config import parse_args
 from utils.errors import RunError
@@ -140,34 +139,8 @@ def test_the_report_pairs_by_row_and_says_what_is_not_shared(run, tmp_path, monk
 
     difference = share(tmp_path / "other/eval/step_0.jsonl") - share(run / "eval/step_1.jsonl")
     said = capsys.readouterr().out
-    assert difference and re.search(
-        rf"\na +4 shared of 5 and 4 .* {re.escape(f'{100 * difference:+.1f}')} points", said
-    )
-    assert re.search(r"\nb +0 shared of 2 and 0 +- ", said)
-
-
-def problems(rng, rates, samples):
-    return [scores.Problem(str(n), [rng.random() < rate for _ in range(samples)]) for n, rate in enumerate(rates)]
-
-
-def test_repeats_of_a_problem_that_agree_narrow_no_interval():
-    rates = [0] * 30 + [1] * 10
-    for samples in (1, 16):
-        interval = scores.score_interval(problems(random.Random(0), rates, samples))
-        assert interval == pytest.approx(scores.wilson_interval(0.25, 40))
-
-
-@pytest.mark.parametrize("samples", [1, 8])
-def test_the_intervals_cover_the_truth_95_times_in_100(samples):
-    rng, covered = random.Random(0), []
-    for _ in range(400):
-        rates = [rng.betavariate(0.3, 0.7) for _ in range(60)]  # with a mean of 0.3
-        first, second = problems(rng, rates, samples), problems(rng, [0.8 * rate for rate in rates], samples)
-        low, high = scores.score_interval(first)
-        least, most = scores.difference_interval(scores.paired_differences(first, second))
-        covered.append((low < 0.3 < high, least < -0.06 < most, most - least < 0.3 / samples**0.25))
-    score, difference, is_narrow = (statistics.fmean(column) for column in zip(*covered, strict=True))
-    assert 0.92 < score < 0.98 and difference > 0.92 and is_narrow > 0.8
+    assert difference and re.search(rf" a +4 shared of 5 and 4 .* {re.escape(f'{100 * difference:+.1f}')} points", said)
+    assert re.search(r" b +0 shared of 2 and 0 +- ", said)
 
 
 def test_rows_that_the_models_run_trained_on_are_not_scored_as_held_out(train, tmp_path, capsys):

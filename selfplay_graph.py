@@ -214,7 +214,7 @@ def pass_rates(args: Args, play: Play, tasks: Iterable[Task]) -> dict[str, float
     """The frozen answerer's, by program. A program's own text seeds its episodes."""
     probes = {derive_seed(task.program): task for task in tasks}
     groups = graded(grade_answers(probes, play("frozen answerer", probes, args.hardness_samples))) if probes else []
-    return {probes[group[0].group].program: statistics.fmean(episode.correct for episode in group) for group in groups}
+    return {probes[group[0].group].program: statistics.fmean(metrics.verdicts(group)) for group in groups}
 
 
 def propose(args: Args, play: Play, prompts: dict[int, Task], samples: int, log: dict[str, Any]) -> list[list[Episode]]:
@@ -813,7 +813,7 @@ def main(args: Args) -> None:
             tasks = {group: make_task(args, graph_of(pool_round), program) for group, program in programs.items()}
             groups = players.play("answerer", tasks, args.group_size)
             grade_answers(tasks, groups, bonus=1 - run.step / len(plan))
-            log["answered"].append(statistics.fmean(episode.correct for group in groups for episode in group))
+            log["answered"].append(statistics.fmean(bool(episode.correct) for group in groups for episode in group))
         if args.keep_episodes:
             run.write_episodes(groups, data_rows(tasks))
         if cause := health.outage([players.failures]):

@@ -118,7 +118,7 @@ def generate_rows() -> list[dict[str, Any]]:
 
 def held_out_rows(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The parts take turns, so that any `--eval-size` has as many rows of each."""
-    turns = {}
+    turns: dict[str, int] = {}
     for name, part in PARTS.items():
         tasks = random.Random(0).sample(part.held_out, len(part.held_out)) if part.is_sampled else part.held_out
         turns |= {stable_text(row): turn for turn, row in enumerate(as_rows(name, tasks))}

@@ -14,7 +14,7 @@ from utils.episodes import Episode
 from utils.errors import require
 from utils.files import write_atomically
 from utils.job import RANK, say
-from utils.metrics import eval_metrics, mean_or_nan
+from utils.metrics import eval_metrics, mean_or_nan, verdicts
 
 
 def write_records(path: Path, records: list[dict[str, Any]]) -> None:
@@ -29,7 +29,7 @@ def task_metrics(groups: list[list[Episode]]) -> dict[str, float]:
     episodes = [episode for group in groups for episode in group]
     rates = [episode.info["pass_rate"] for episode in episodes if episode.correct]
     return {
-        "tasks/valid": fmean(episode.correct for episode in episodes),
+        "tasks/valid": fmean(verdicts(episodes)),
         "tasks/pass_rate": mean_or_nan(rates),
         "tasks/hardness": mean_or_nan(4 * rate * (1 - rate) for rate in rates),
     }
@@ -55,7 +55,7 @@ def answerer_metrics(tasks: list[Task], episodes: list[Episode]) -> dict[str, fl
     metrics["eval/blind_walker"] = fmean(task.blind_chance for task in tasks)
     for hops in sorted({task.hops for task in tasks}):
         of_that_length = [episode for episode in episodes if tasks[episode.group].hops == hops]
-        metrics[f"eval/hops_{hops}"] = fmean(episode.correct for episode in of_that_length)
+        metrics[f"eval/hops_{hops}"] = fmean(verdicts(of_that_length))
     return metrics
 
 
@@ -113,7 +113,8 @@ def summarise_round(
 
 def show_scripted(swarms: Iterable[Executor]) -> None:
     for swarm in swarms:
-        say("\nA scripted episode; «this» would be sampled and trained:")
+        say("\nA scripted episode:")
         for message in swarm.record(Episode(group=0)).messages:
-            text = f"«{message['content']}»" if message["role"] == "assistant" else message["content"]
-            say(f"agent {message['agent']}: {text}")
+            label = "trained" if message["role"] == "assistant" else "masked"
+            for line in f"agent {message['agent']}: {message['content']}".split("\n"):
+                say(f"{label:>7} | {line}")

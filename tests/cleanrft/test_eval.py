@@ -147,8 +147,11 @@ def test_rows_that_the_models_run_trained_on_are_not_scored_as_held_out(train, t
     train("--total-steps 1 --eval-size 5")
     words = f"--config {tmp_path}/run/config.yaml --model {tmp_path}/run/final --eval-size 20 --output-dir"
     evaluate(f"{words} {tmp_path}/again".split())
-    assert outcome(tmp_path / "again", 0) == outcome(tmp_path / "run", 1)
-    assert "15 of those are training rows" in capsys.readouterr().out
+    assert outcome(tmp_path / "again", 0)[1][:5] == outcome(tmp_path / "run", 1)[1]
+    assert "evaluating on 20 of 20" in capsys.readouterr().out
+    evaluate(f"{words} {tmp_path}/wider --eval-share 0.2 --eval-size 0".split())
+    assert outcome(tmp_path / "wider", 0) == outcome(tmp_path / "again", 0)
+    assert "trained on 20 of the 40 held-out rows" in capsys.readouterr().out
     with pytest.raises(RunError, match="again already holds a run: choose"):
         evaluate(f"{words} {tmp_path}/again".split())
 

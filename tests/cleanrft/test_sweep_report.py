@@ -14,6 +14,7 @@ from benchmarks.lib.record import write_jsonl
 from cleanrft import curves, report
 from cleanrft.groups import grouped
 from cleanrft.runs import find_runs
+from cleanrft.summary import score_table
 from utils.errors import RunError
 
 FLAGS = {"model": "m", "lora_rank": 0, "total_steps": 20, "decay": "none", "eval_samples": 1, "eval_temperature": None}
@@ -240,7 +241,7 @@ def test_the_reward_shows_where_no_episode_is_right(table, capsys, correct):
     judged, hard, _ = table("a")
     assert (judged["measure"], judged["score"], hard["measure"]) == ("reward", "0.3", "accuracy")
     assert "0.300 (reward, step 20)" in capsys.readouterr().out
-    _, judged, hard = report.score_table(metrics, Path("a/eval/step_20.jsonl"), 1).splitlines()
+    _, judged, hard = score_table(metrics, Path("a/eval/step_20.jsonl"), 1).splitlines()
     assert re.fullmatch(r"judged +40 .*0\.300 +0\.26\d to 0\.33\d +12\.5( +40)?[ -]*", judged) and "%" not in judged
     assert (" 12.5 " in judged and "40" in judged.partition("12.5")[2]) == (correct is None)
     assert "0.0% to 8.8%" in hard

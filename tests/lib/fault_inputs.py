@@ -34,9 +34,9 @@ def inspect_rows(tiny, capsys):
         recipe.main(parse_args(recipe.Args, command.split()))
         output = capsys.readouterr().out
         blocks = re.findall(r"(?:^trained \| .*\n)+", output, re.MULTILINE)
-        return output, [
-            re.sub(r"^trained \| |\n", "", block, flags=re.MULTILINE).replace("↵", "\n") for block in blocks
-        ]
+        spans = [re.sub(r"^trained \| |\n", "", block, flags=re.MULTILINE) for block in blocks]
+        plain = re.sub(r"\n(?:trained| masked) \| ", "", output)
+        return plain.replace("↵", "\n"), [span.replace("↵", "\n") for span in spans]
 
     return run
 

@@ -102,5 +102,5 @@ def test_bad_rates_are_refused(chat, tmp_path, rates, message):
 
 def test_the_built_in_sets_are_disjoint(chat):
     tasks, held_out = load_tasks(chat, "", bots)
-    assert len(tasks) == 660 and len(held_out) == 60
+    assert len(tasks) == 648 and len(held_out) == 60
     assert not {repr(task.row["prompt"]) for task in tasks} & {repr(task.row["prompt"]) for task in held_out}

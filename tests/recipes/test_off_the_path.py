@@ -44,8 +44,8 @@ def test_a_file_system_without_links_keeps_its_best_checkpoint(train, tmp_path, 
 
 
 def test_numpys_numbers_are_logged_as_numbers(train, tmp_path, monkeypatch):
-    async def play(args, engine, task, episode, *rest, real=grpo.play):
-        await real(args, engine, task, episode, *rest)
+    async def play(args, engine, task, episode, sample, real=grpo.play, **sampling):
+        await real(args, engine, task, episode, sample, **sampling)
         episode.info |= {"half": np.float32(0.5), "counts": [np.int64(3)]}
 
     monkeypatch.setattr(grpo, "play", play)

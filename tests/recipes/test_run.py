@@ -119,7 +119,7 @@ def test_a_resume_that_cannot_work_is_an_error(train, tmp_path, capsys):
         ("--seed 1", "seed was 0"),
         ("--decimal-mark comma", "decimal_mark was 'auto'"),  # the rows would be the same, and the answers not
         (other_tasks, "the training data differs, since dataset was None"),
-        ("--eval-size 6", "eval_size was 5 and is now 6"),
+        ("--eval-share 0.2", "eval_share was 0.1 and is now 0.2"),
     ]:
         with pytest.raises(RunError, match=cause):
             train(f"--resume {flags}")

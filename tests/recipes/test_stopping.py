@@ -67,8 +67,8 @@ def fail_after_step(monkeypatch, loop, metrics, step, error, share):
     """Once `step` is logged, that share of the episodes ends in the error."""
     real_play, played = getattr(loop.recipe, loop.play), []
 
-    async def play(*given):
-        await real_play(*given)
+    async def play(*given, **sampling):
+        await real_play(*given, **sampling)
         if metrics.exists() and read_jsonl(metrics)[-1]["step"] >= step:
             played.append(given[-3])
             if len(played) % 4 < 4 * share:

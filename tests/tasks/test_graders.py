@@ -182,7 +182,7 @@ def test_chords_own_expert_reply_earns_the_reward_after_its_own_prompt(under_tem
     chat = Chat(under_template(template))
     args = chord.Args(require_think=True, max_model_len=2000, rollout="transformers", task_args=("count=3",))
     (task,), _, _ = chord.load_tasks(args, chat)
-    (expert,) = chord.load_experts(args, [task], shown=[task], eval_tasks=[])
+    (expert,) = chord.load_experts(args, [task], shown=[task])
     engine = ScriptedEngine(chat, [chat.decode(expert.tokens[expert.trained[0] : -1])])
     assert scheduler.wait(chord.rollout(args, engine, {0: task}, evaluates=True))[0].reward == 1
     assert engine.prompts == [expert.tokens[: expert.trained[0]]]

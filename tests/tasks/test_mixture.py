@@ -102,7 +102,7 @@ def test_parts_are_drawn_by_weight_and_each_keeps_its_own_split(chat):
     _, training, held_out = load(chat, parts, "--eval-size 9")
     size = by_part(training)["ping"]
     assert by_part(training) == {"ping": size, "hidden": 3 * size, "sums": size}
-    assert by_part(held_out) == {"ping": 3, "hidden": 2, "sums": 3}
+    assert by_part(held_out) == {"ping": 4, "hidden": 2, "sums": 3}  # they take turns, and one has only two
     distinct = {repr(task): task for task in training}
     assert by_part(distinct.values()) == {"ping": size, "hidden": 18, "sums": 27}
     assert not distinct.keys() & set(map(repr, held_out))

@@ -14,7 +14,7 @@ import pydantic
 from tasks.adapting import awaited
 from tasks.contract import Loader, Task, TaskFile, read_tasks
 from tasks.contract.environment import optional, wanted_by
-from tasks.contract.splits import divide
+from tasks.contract.splits import divide, split_key
 from tasks.contract.task_file import stable_text
 from utils.data import UnusableRow
 from utils.episodes import Episode
@@ -51,6 +51,7 @@ class Part(NamedTuple):
 
 
 PARTS: dict[str, Part] = {}
+PROBLEMS: dict[str, str] = {}  # for the text of each row, what it shares with its repeats and paraphrases
 
 
 def read_part(loader: Loader, options: Options, max_held_out: int) -> Part:
@@ -77,6 +78,13 @@ def keep_held_out_apart() -> None:
         part.training[:] = kept
 
 
+def note_problems(name: str, tasks: list[Task]) -> None:
+    key = split_key(tasks)
+    for task in tasks:
+        scope = name if task.has_split_key else ""
+        PROBLEMS.setdefault(repr(task), f"{scope}:{key(task)}")
+
+
 def as_rows(name: str, tasks: Iterable[Task]) -> list[dict[str, Any]]:
     return [task.own_row() | {PART_COLUMN: name} for task in tasks]
 
@@ -92,6 +100,8 @@ def configure(loader: Loader, **parts: Any) -> None:
             problems = "; ".join(": ".join([*map(str, one["loc"]), one["msg"]]) for one in error.errors())
             raise RunError(f"--task-args {name}: {problems}. A part has {', '.join(Options.model_fields)}") from error
         PARTS[name] = read_part(loader, checked, loader.args.max_held_out // len(parts))
+        if loader.args.split_rule == "problems":
+            note_problems(name, PARTS[name].training + PARTS[name].held_out)
     keep_held_out_apart()
     if loader.args.eval_dataset or loader.args.eval_sets:  # the parts' own are then neither evaluated nor trained
         for part in PARTS.values():
@@ -147,8 +157,8 @@ class Environment:
         return self.part_env.demonstration()
 
     def split_key(self) -> str:
-        """Each part has been split by its own rule. What is left is a row that two parts share."""
-        return self.row_text
+        """The part's own, and one for a row that two parts share."""
+        return PROBLEMS.get(self.row_text, self.row_text)
 
     def metrics(self, episode: Episode) -> Awaitable[dict[str, Any]]:
         own_metrics = optional(self.part_env, "metrics")

@@ -168,13 +168,19 @@ def quiet_settings(run):
     return {name: settings[name] for name in QUIET_SETTINGS}
 
 
+def with_marks(record):
+    """A sample of SFT also as the releases wrote it."""
+    pieces = [f"«{part['text']}»" if part["trained"] else part["text"] for part in record.get("parts", [])]
+    return {"text": "".join(pieces)} | record
+
+
 def assert_same_run(ours, recorded, script):
     assert len({step["grad_norm"] for step in metrics(recorded)[1:]}) > 2, "a resume would have nothing to learn"
     assert quiet_settings(ours) == quiet_settings(recorded)
     # Transcripts come first: where they differ, they say more than the metrics that follow from them.
     for path in [recorded / "samples.jsonl", *recorded.glob("extremes.jsonl"), *recorded.glob("rounds/*/*")]:
         name = path.relative_to(recorded)
-        assert_holds(read_jsonl(ours / name), read_jsonl(path), str(name))
+        assert_holds(list(map(with_marks, read_jsonl(ours / name))), read_jsonl(path), str(name))
     assert_holds(metrics(ours), metrics(recorded), "metrics")
     evaluated = {step["step"] for step in metrics(ours) if "eval/accuracy" in step}  # a best step is saved besides
     assert set(checkpoints(recorded)) <= set(checkpoints(ours)) <= set(checkpoints(recorded)) | evaluated

@@ -12,7 +12,7 @@ from support import read_jsonl, without_timings
 
 from runtime.engine.sampler import TransformersSampler
 from utils.config import parse_args
-from utils.episodes import Outage
+from utils.episodes import Episode, Outage
 from utils.errors import RunError
 
 pytestmark = pytest.mark.slow
@@ -70,7 +70,7 @@ def fail_after_step(monkeypatch, loop, metrics, step, error, share):
     async def play(*given, **sampling):
         await real_play(*given, **sampling)
         if metrics.exists() and read_jsonl(metrics)[-1]["step"] >= step:
-            played.append(given[-3])
+            played.append(next(one for one in given if isinstance(one, Episode)))
             if len(played) % 4 < 4 * share:
                 played[-1].info.clear()  # as if it had not come to its end
                 played[-1].fail(error)

@@ -104,7 +104,7 @@ def test_parts_are_drawn_by_weight_and_each_keeps_its_own_split(chat):
     assert by_part(training) == {"ping": size, "hidden": 3 * size, "sums": size}
     assert by_part(held_out) == {"ping": 4, "hidden": 2, "sums": 3}  # they take turns, and one has only two
     distinct = {repr(task): task for task in training}
-    assert by_part(distinct.values()) == {"ping": size, "hidden": 18, "sums": 27}
+    assert by_part(distinct.values()) == {"ping": size, "hidden": 18, "sums": 26}
     assert not distinct.keys() & set(map(repr, held_out))
     keys = [{task.row["n"] // 2 for task in side if "n" in task.row} for side in (training, held_out)]
     assert not keys[0] & keys[1]

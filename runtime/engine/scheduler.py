@@ -108,18 +108,22 @@ class Engine:
         places = self.places = self.places or asyncio.Semaphore(concurrency)
         self.concurrency = concurrency
         self.unfinished += len(plays)
+        playing = set(plays)
 
         async def play_one(play: Coroutine[Any, Any, None]) -> None:
             async with places:
                 with contextlib.suppress(TaskError):  # its episode has recorded it
                     await play
-            self.unfinished -= 1
-            self.episode_ended()
+            playing.remove(play)
+            if playing:
+                self.episode_ended()
 
         await asyncio.gather(*map(play_one, plays))
+        if plays:  # the last one ends after the caller has gone on, since a second attempt belongs in the next batch
+            asyncio.get_running_loop().call_soon(self.episode_ended)
 
     def episode_ended(self) -> None:
-        pass
+        self.unfinished -= 1
 
 
 class BatchEngine(Engine):
@@ -151,6 +155,7 @@ class BatchEngine(Engine):
         return [completions[id(request)] for request in requests]
 
     def episode_ended(self) -> None:
+        super().episode_ended()
         self._count_waiting()
         if not self.unfinished:
             self.forget()  # a resumed run has no cache of the batch before, and would round differently

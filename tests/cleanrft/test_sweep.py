@@ -369,7 +369,7 @@ def test_under_nohup_a_hang_up_changes_nothing(start, place):
     assert first.wait(60) == 0 and (place / "out/default/seed_0/final").is_dir()
 
 
-def test_a_killed_sweep_of_a_real_recipe_matches_an_unbroken_run(start, place, tiny, train):
+def test_a_killed_sweep_of_a_real_recipe_matches_an_unbroken_run(start, place, tiny):
     flags = f"--task {support.NOISY_TASK} --max-model-len 1024 --save-interval 1 --total-steps 6"
     words = [sys.executable, "-m", "cleanrft", "sweep", "grpo_multistep", *support.small_run(tiny, "out", flags)]
     killed = place / "out/default/seed_0"
@@ -380,5 +380,7 @@ def test_a_killed_sweep_of_a_real_recipe_matches_an_unbroken_run(start, place, t
     assert start(words).wait(600) == 0, (place / "sweep.log").read_text()
     wait_until(lambda: not start.processes(), "all processes to end", 60)
     assert "Resuming from" in (killed / "console.log").read_text()
-    assert without_timings(read_jsonl(killed / "metrics.jsonl")) == without_timings(train(flags, "whole"))
-    assert (killed / "final/model.safetensors").read_bytes() == (place / "whole/final/model.safetensors").read_bytes()
+    assert start([*words, "--output-dir", "whole"]).wait(600) == 0
+    whole = place / "whole/default/seed_0"
+    assert without_timings(read_jsonl(killed / "metrics.jsonl")) == without_timings(read_jsonl(whole / "metrics.jsonl"))
+    assert (killed / "final/model.safetensors").read_bytes() == (whole / "final/model.safetensors").read_bytes()

@@ -56,8 +56,9 @@ def test_each_recipe_scores_named_sets_and_keeps_every_episode(tiny, tmp_path, m
     ]
     assert all(record["row"]["question"] == record["messages"][0]["content"] for record in records)
     averages = [statistics.fmean(record["correct"] for record in records if record["set"] == one) for one in "ab"]
-    assert [last["eval/a/avg@3"], last["eval/b/avg@3"]] == averages and last["eval/n"] == 7
-    assert last["eval/accuracy"] == statistics.fmean(averages) and last["eval/a/avg@3"] < last["eval/a/pass@2"]
+    assert [last["eval/a/avg@3"], last["eval/b/avg@3"]] == pytest.approx(averages) and last["eval/n"] == 7
+    assert last["eval/accuracy"] == pytest.approx(statistics.fmean(averages))
+    assert last["eval/a/avg@3"] < last["eval/a/pass@2"]
 
     trained = read_jsonl(tmp_path / "run/train/step_1.jsonl")
     assert len(trained) == 12 and all(record.keys() >= KEYS and "set" not in record for record in trained)

@@ -46,8 +46,8 @@ def test_a_run_whose_rows_now_differ_goes_on_and_says_what_it_lost(train_bots, t
     first, *others = support.read_jsonl(data)
     data.write_text("".join(json.dumps(row) + "\n" for row in [first | cells, *others]))
 
-    with pytest.raises(RunError, match="the training data differs, since eval_size was 5 and is now 1"):
-        train_bots("--total-steps 2 --resume --eval-size 1")
+    with pytest.raises(RunError, match="the training data differs, since max_held_out was 0 and is now 1"):
+        train_bots("--total-steps 2 --resume --max-held-out 1")
     capsys.readouterr()
     after = train_bots("--total-steps 2 --resume")  # the posterior has a row too many, and would not load
     said = capsys.readouterr().out

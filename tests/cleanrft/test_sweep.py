@@ -296,8 +296,18 @@ def test_no_secret_is_stored_named_or_printed(run, place, capsys, monkeypatch):
     assert SECRET not in line and take_starts(place)[one["run"]]["task_args"] == one["task_args"]
 
 
-@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
-def test_runs_at_once_get_their_own_cores_ports_and_fake_gpus(run, place, monkeypatch):
+@pytest.fixture
+def two_cores():
+    """A worker of xdist is pinned to its share of the cores, and its parent has them all."""
+    own, of_parent = os.sched_getaffinity(0), os.sched_getaffinity(os.getppid())
+    if len(of_parent) < 2:
+        pytest.skip("needs two cores")
+    os.sched_setaffinity(0, of_parent)
+    yield
+    os.sched_setaffinity(0, own)
+
+
+def test_runs_at_once_get_their_own_cores_ports_and_fake_gpus(two_cores, run, place, monkeypatch):
     monkeypatch.setattr(slots.torch.cuda, "device_count", lambda: 7)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4,3,2,1")
     first, second = sorted(

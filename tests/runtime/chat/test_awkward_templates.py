@@ -89,7 +89,7 @@ def test_calls_are_trained_after_a_prompt_that_ends_in_an_empty_thought(inspect_
     ]
     output, spans = inspect_rows(write_rows(tmp_path, {"messages": messages}), model=under_template("gemma4_v10"))
     assert spans == ['<|tool_call>call:tide{port:<|"|>Oban<|"|>}<tool_call|><|tool_response>', "At 06:10.<turn|>"]
-    assert "<|channel>thought↵\n masked | <channel|>\ntrained | <|tool_call>" in output
+    assert "<|channel>thought\n<channel|><|tool_call>" in output
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "smollm2", "gemma4"])

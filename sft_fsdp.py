@@ -191,8 +191,9 @@ def untrained_rows(args: Args, examples: Any, rows: list[int]) -> list[int]:
 
 def split(args: Args, examples: Any, eval_examples: Any) -> tuple[np.ndarray, np.ndarray]:
     """Indices of the examples to train on, and of the `eval_examples` to evaluate. No seed changes them."""
-    key = "problem" if args.split_rule == "problems" else "key"
-    keys, eval_keys = examples.data[key].to_numpy(), by_row(eval_examples, key)
+    key = "problem" if args.split_rule == "problems" else "key"  # the column on which repeats agree
+    keys = examples.data[key].to_numpy()  # [examples]
+    eval_keys = by_row(eval_examples, key)  # [source rows], which `held_out` and `evaluated` index
     if args.eval_dataset:
         held_out = np.random.default_rng(0).permutation(len(eval_keys)).tolist()[: given_limit(args) or None]
         evaluated = held_out[: args.eval_size or None]

@@ -20,7 +20,7 @@ def test_each_export_names_its_command_base_task_and_score_and_no_secret(train, 
     flags = f"--task {task} --task-args api_key=open-sesame --lora-rank 2 --eval-interval 1 --save-interval 1 --resume"
     for steps in (1, 2):
         words = f"{flags} --total-steps {steps}"
-        monkeypatch.setattr(sys, "orig_argv", ["/env/python", "-u", "/work/mine.py", *words.split()])
+        monkeypatch.setattr(sys, "orig_argv", ["/env/python", "-u", "/project/mine.py", *words.split()])
         metrics = train(words)
     export(tmp_path / "run/checkpoints/step_1", tmp_path / "first")
     export(tmp_path / "run/final", tmp_path / "merged")

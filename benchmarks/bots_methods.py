@@ -23,7 +23,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmarks.lib import reversal, testbed
 from benchmarks.lib.experiment import Experiment, Options, last_of, mean_of
 from benchmarks.lib.record import read_rows
-from cleanrft.runs import Curve, series
 from utils.lifetime import run_program
 
 NAME = "bots_methods"
@@ -53,11 +52,6 @@ def with_shuffled_rates(pool: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [row | {key: donor[key] for key in ("weak", "strong")} for row, donor in zip(pool, donors, strict=True)]
 
 
-def steps_to_reach(runs: list[Curve], score: float) -> int | None:
-    """The first evaluation at which the mean over seeds has the score."""
-    return next((step for step, scores in series(runs, "eval/accuracy").items() if fmean(scores) >= score), None)
-
-
 def main(options: Options) -> None:
     experiment = Experiment(NAME, "bots_selector", options)
     sets = reversal.task_sets()
@@ -68,7 +62,7 @@ def main(options: Options) -> None:
         rates = {model: round(fmean(row[model] for row in rows), 3) for model in reversal.PRETRAINING_STEPS}
         experiment.note(f"pass rates, {part}", rates)
     measuring = sum(testbed.seconds(f"{NAME}/{model}_rates") for model in ("weak", "strong"))
-    experiment.note("seconds of measuring", round(measuring))
+    experiment.note("seconds to measure the pass rates", round(measuring))
 
     scored = testbed.write_rows(FOLDER / f"{experiment.scored_on}.jsonl", sets[experiment.scored_on])
     common = f"{SAMPLING} {TRAINING} {EVALUATION} --model {testbed.final(f'{NAME}/start')} --eval-dataset {scored}"
@@ -78,21 +72,20 @@ def main(options: Options) -> None:
         {
             "random": f"{common} --selector random --dataset {data['pool']}",
             "BOTS": f"{common} --selector bots --dataset {data['pool']}",
-            "BOTS, shuffled rates": f"{common} --selector bots --dataset {data['shuffled']}",
+            "BOTS with shuffled rates": f"{common} --selector bots --dataset {data['shuffled']}",
             "ceiling": f"{common} --selector random --dataset {data['learnable']}",
         }
     )
 
     area = experiment.measure("area", arms, mean_of("eval/accuracy"))
-    end = experiment.measure("final score", arms, last_of("eval/accuracy"))
+    experiment.measure("final score", arms, last_of("eval/accuracy"))
     ratio = experiment.measure("effective ratio", arms, mean_of("selector/effective_ratio"))
     experiment.gate("random's effective ratio is under 0.35", ratio["random"], ratio["random"] < 0.35)
     headroom = area["ceiling"] - area["random"]
-    experiment.gate("the ceiling's area is 0.05 over random's", headroom, headroom >= 0.05)
+    experiment.gate("the ceiling's area is at least 0.05 over random's", headroom, headroom >= 0.05)
     experiment.compare("area", "BOTS", "random")
-    experiment.compare("area", "BOTS", "BOTS, shuffled rates", kind="control")
-    steps = {arm: steps_to_reach(runs, end["random"] - 1e-4) for arm, runs in arms.items()}  # less the rounding
-    experiment.note("steps to random's final score", steps)
+    experiment.compare("area", "BOTS", "BOTS with shuffled rates", kind="control")
+    experiment.note("score at the start", arms["random"][0][0]["eval/accuracy"])
     experiment.note("seconds of a BOTS run", round(testbed.seconds(experiment.folder("BOTS", experiment.seeds[0]))))
     experiment.finish(arms, ["eval/accuracy", "selector/effective_ratio"])
 

@@ -80,7 +80,7 @@ def tuned_methods(experiment: Experiment, validating: str) -> dict[str, str]:
     for arm, by_rate in experiment.tune(others, RATES).items():
         rates[arm] = max((values(curve, "eval/accuracy")[-1], rate) for rate, curve in by_rate.items())[1]
     experiment.note("SFT's best step", sft_steps)
-    experiment.note("rates", rates)
+    experiment.note("learning rates", rates)
     return {arm: f"{own} --learning-rate {rates[arm]}" for arm, own in flags.items()}
 
 
@@ -120,14 +120,14 @@ def main(options: Options) -> None:
         scored = iter(score([START, *runs], f"{experiment.scored_on}_{part}", rows, training))
         before = values(next(scored), "eval/accuracy")[-1]
         after: Arms = {arm: [next(scored) for _ in experiment.seeds] for arm in arms}
-        experiment.note(f"start, {part}", before)
+        experiment.note(f"{part} at the start", before)
         means[part] = experiment.measure(part, after, last_of("eval/accuracy")) | {"start": before}
     rare_tasks = [row for row in sets["training"] if tool_of(row) == RARE]
-    experiment.note("start, rare, sampled", sampled_rate(rare_tasks, training))
+    experiment.note("rare at the start, when sampled", sampled_rate(rare_tasks, training))
 
     rare = means["rare"]
     gain = {arm: mean - means["common"]["start"] for arm, mean in means["common"].items()}
-    experiment.gate("GRPO gains 0.1 on the common tools", gain["GRPO"], gain["GRPO"] >= 0.1)
+    experiment.gate("GRPO gains at least 0.1 on the common tools", gain["GRPO"], gain["GRPO"] >= 0.1)
     experiment.gate("GRPO stays under 0.1 on the rare tool", rare["GRPO"], rare["GRPO"] < 0.1)
     experiment.gate("SFT passes 0.5 on the rare tool", rare["SFT"], rare["SFT"] > 0.5)
     experiment.gate("SFT gains under 0.02 on the common tools", gain["SFT"], gain["SFT"] < 0.02)

@@ -98,7 +98,7 @@ def largest_stable_rate(experiment: Experiment) -> float:
     flags = f"{common_flags('validation')} {ON_POLICY} --eval-interval 10"
     trials = experiment.tune({"on-policy": flags}, RATES)["on-policy"]
     final_scores = {f"at {rate}": round(values(curve, "eval/accuracy")[-1], 2) for rate, curve in trials.items()}
-    experiment.note("on-policy final score, tuning seed", final_scores)
+    experiment.note("final score of the tuning seed on-policy, by learning rate", final_scores)
     return max(rate for rate, curve in trials.items() if is_stable(curve))
 
 
@@ -106,33 +106,34 @@ def main(options: Options) -> None:
     experiment = Experiment(NAME, "email_agent", options)
     pretrain()
     rate = largest_stable_rate(experiment)
-    experiment.note("rate of the stale arms", rate)
+    experiment.note("learning rate of the stale variants", rate)
 
     common = common_flags(experiment.scored_on)
     stale = f"{common} --learning-rate {rate} {STALE}"
     synced = f"{common} --learning-rate {RATES[0]}"
     arms = experiment.run(
         {
-            "stale, no clip": f"{stale} --clip-mode none",
-            "stale, one-side": f"{stale} --clip-mode one-side",
-            "stale, one-side, weighted": f"{stale} --clip-mode one-side --weight importance",
-            "1 update": f"{synced} {ON_POLICY}",
-            "3 updates, fresh": f"{synced} --updates-per-batch 3 --max-staleness 0",
+            "stale without clip": f"{stale} --clip-mode none",
+            "stale with clip": f"{stale} --clip-mode one-side",
+            "stale with clip and weights": f"{stale} --clip-mode one-side --weight importance",
+            "1 fresh update": f"{synced} {ON_POLICY}",
+            "3 fresh updates": f"{synced} --updates-per-batch 3 --max-staleness 0",
             # With the default limit and noise, each group would be spent in its own step.
-            "3 updates, replay": f"{synced} --updates-per-batch 3 --replay-use-limit 0 --replay-noise 10",
+            "3 replayed updates": f"{synced} --updates-per-batch 3 --replay-use-limit 0 --replay-noise 10",
         }
     )
 
+    experiment.note("score at the start", arms["1 fresh update"][0][0]["eval/accuracy"])
     experiment.measure("mean score", arms, lambda curve: fmean(values(curve, "eval/accuracy")[1:]))
     experiment.measure("final score", arms, last_of("eval/accuracy"))
     clipped = experiment.measure("most clipped", arms, lambda curve: max(values(curve, "loss/clip_fraction")))
-    share = clipped["stale, one-side"]
-    experiment.gate("the clip silences 0.05 of the tokens before a sync", share, share >= 0.05)
-    age = fmean(age for curve in arms["3 updates, replay"] for age in values(curve, "replay/age"))
-    experiment.gate("replay's groups are 0.5 steps old on average", age, age >= 0.5)
-    experiment.compare("mean score", "stale, one-side", "stale, no clip")
-    experiment.compare("mean score", "stale, one-side, weighted", "stale, one-side", kind="control")
-    experiment.compare("mean score", "3 updates, replay", "3 updates, fresh", kind="control")
+    share = clipped["stale with clip"]
+    experiment.gate("the clip silences at least 0.05 of the tokens before a sync", share, share >= 0.05)
+    age = fmean(age for curve in arms["3 replayed updates"] for age in values(curve, "replay/age"))
+    experiment.gate("replay's groups are at least 0.5 steps old on average", age, age >= 0.5)
+    experiment.compare("mean score", "stale with clip", "stale without clip")
+    experiment.compare("mean score", "stale with clip and weights", "stale with clip", kind="control")
+    experiment.compare("mean score", "3 replayed updates", "3 fresh updates", kind="control")
     experiment.finish(arms, ["eval/accuracy", "reward/accuracy", "loss/clip_fraction"])
 
 

@@ -95,24 +95,24 @@ def main(options: Options) -> None:
     arms = experiment.run(
         {
             "trained": self_play,
-            "weight 0": f"{self_play} --hardness-weight 0",
+            "trained without hardness": f"{self_play} --hardness-weight 0",
             "frozen": f"{self_play} --generator-learning-rate 0",
-            "random tasks": f"{common} --task-source random --eval-interval {ANSWERER_STEPS}",
+            "random questions": f"{common} --task-source random --eval-interval {ANSWERER_STEPS}",
         }
     )
 
-    generators = {arm: runs for arm, runs in arms.items() if arm != "random tasks"}
+    generators = {arm: runs for arm, runs in arms.items() if arm != "random questions"}
     long_tasks = experiment.measure("3 and 4 hops", arms, long_task_score)
     experiment.measure("hardness", generators, mean_of("round/hardness"))
     experiment.measure("valid", generators, mean_of("round/valid"))
     first_run = arms["trained"][0]  # all start from one model
     blind, one_hop = first_run[0]["eval/blind_walker"], first_run[0]["eval/hops_1"]
-    experiment.note("start, 3 and 4 hops", long_task_score(first_run, 0))
-    gain = long_tasks["random tasks"] - long_task_score(first_run, 0)
-    experiment.gate("the blind walker is under 0.15", blind, blind < 0.15)
+    experiment.note("3 and 4 hops at the start", long_task_score(first_run, 0))
+    gain = long_tasks["random questions"] - long_task_score(first_run, 0)
+    experiment.gate("a walker that ignores the question scores under 0.15", blind, blind < 0.15)
     experiment.gate("one-hop accuracy starts over 0.9", one_hop, one_hop > 0.9)
-    experiment.gate("random tasks gain 0.1 on three and four hops", gain, gain >= 0.1)
-    experiment.compare("hardness", "trained", "weight 0")
+    experiment.gate("random questions gain at least 0.1 on three and four hops", gain, gain >= 0.1)
+    experiment.compare("hardness", "trained", "trained without hardness")
     experiment.compare("3 and 4 hops", "trained", "frozen", kind="control")
     experiment.finish(arms, ["round/hardness", "round/valid", "eval/hops_3", "eval/hops_4"], "round")
 

@@ -168,7 +168,8 @@ def _with_parts(schema: Any, root: Schema) -> list[Schema]:
         if not isinstance(part, dict) or part in found:
             continue
         found.append(part)
-        waiting += [*part.get("anyOf", []), *part.get("oneOf", []), *part.get("allOf", [])]
+        for combination in ("anyOf", "oneOf", "allOf"):
+            waiting += part.get(combination) or []
         with contextlib.suppress(LookupError, TypeError):  # it has no reference, or one that leads nowhere
             waiting.append(functools.reduce(operator.getitem, part["$ref"].split("/")[1:], root))
     return found
@@ -178,7 +179,7 @@ def _parameter(schemas: list[Schema], tool: str, key: str) -> list[Schema]:
     """Each schema that describes the argument."""
     functions = [schema.get("function", schema) for schema in schemas]
     root = next((function.get("parameters") for function in functions if function.get("name") == tool), None) or {}
-    own = [part.get("properties", {}).get(key) for part in _with_parts(root, root)]
+    own = [(part.get("properties") or {}).get(key) for part in _with_parts(root, root)]
     return _with_parts({"anyOf": own if any(own) else [root.get("additionalProperties")]}, root)
 
 

@@ -56,6 +56,12 @@ class ToolResult(str):
     HEAD, TAIL = "<tool_response>\n", "\n</tool_response>"
 
 
+class Joined(str):
+    """The texts of several messages, a line apart. Each keeps its own rule of escaping."""
+
+    parts: list[str]
+
+
 def _any_of(texts: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, texts)) or "(?!)")  # without any, a pattern that never matches
 
@@ -142,7 +148,9 @@ class Chat:
         )
         self.template_kwargs = self.tokenizer.init_kwargs["chat_template_kwargs"] = other.template_kwargs
         self.stop_ids = sorted({*self.stop_ids, *other.stop_ids})
-        vars(self).pop("_takes_system", None)  # it was cached for the other template
+        for name, member in vars(Chat).items():
+            if isinstance(member, functools.cached_property):  # it is of the earlier template
+                vars(self).pop(name, None)
 
     def _find_stop_ids(self, model: str, revision: str | None) -> list[int]:
         stops = [self.tokenizer.eos_token_id]
@@ -194,6 +202,8 @@ class Chat:
 
     def escape(self, value: Any) -> Any:
         """Keep text as text: a special token spelt out in data must not end a turn or open another."""
+        if isinstance(value, Joined):
+            return "\n".join(self.escape(value.parts))
         if isinstance(value, ToolResult):
             result = value.removeprefix(value.HEAD).removesuffix(value.TAIL)
             return value.HEAD + self._escape_result(result) + value.TAIL
@@ -281,7 +291,7 @@ class Chat:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def prompt(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> list[int]:
-        return self.encode(self.render(self.escape(messages), prompt=True, tools=tools))
+        return self.encode(self.render(self.escape(messages), prompt=True, tools=self.escape(tools)))
 
     def end_of_prompt(self, prompt: Sequence[int]) -> str:
         return self.decode(list(prompt[-MAX_MARK_TOKENS:]))

@@ -12,7 +12,7 @@ from runtime.chat.call_syntax import HERMES, MALFORMED, MARK, PROBE_CALL, CallSy
 from runtime.chat.conversations import tools_as_text, unwrapped_results
 from runtime.chat.masking import PROBE_SCHEMA, own_call, reasoning_of, reply_examples
 from runtime.chat.replies import END_THINK, THINK, Block, Reply, read_reply
-from runtime.chat.template import MAX_TEXT_CHARS, Chat
+from runtime.chat.template import MAX_TEXT_CHARS, Chat, Joined
 from utils.chat import Message, alternating
 from utils.episodes import Completion
 from utils.errors import RunError, require
@@ -107,11 +107,12 @@ class ToolFormat:
 def _joined(messages: list[Message]) -> list[Message]:
     """Several results in a row become one message, since some templates insist that roles alternate."""
     joined: list[Message] = []
-    for message in messages:
-        if joined and joined[-1]["role"] == message["role"] == "user":
-            joined[-1] = {"role": "user", "content": f"{joined[-1]['content']}\n{message['content']}"}
-        else:
-            joined.append({"role": message["role"], "content": message["content"]})
+    for role, run in itertools.groupby(messages, key=lambda message: message["role"]):
+        texts = [message["content"] for message in run]
+        if role == "user" and len(texts) > 1:
+            whole = Joined("\n".join(texts))
+            whole.parts, texts = texts, [whole]
+        joined += [{"role": role, "content": text} for text in texts]
     return joined
 
 

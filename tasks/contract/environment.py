@@ -150,8 +150,8 @@ class TaskEnvironment:
         """The messages and their text, for the check of every row at the start, which has no time to tokenise."""
         with task_at_fault():
             messages = await self._first_messages()
-            written, schemas = self._tool_format.write_prompt(messages, self._schemas)
-            return messages, self._chat.render(self._chat.escape(written), prompt=True, tools=schemas)
+            written, schemas = map(self._chat.escape, self._tool_format.write_prompt(messages, self._schemas))
+            return messages, self._chat.render(written, prompt=True, tools=schemas)
 
     async def _first_messages(self) -> list[Message]:
         messages = await self._supervisor.call(self._draws.call, self._own.prompt)

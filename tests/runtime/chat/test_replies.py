@@ -182,11 +182,13 @@ DEFINITIONS = {"Version": VERSIONS, "Circle": {"anyOf": [{"$ref": "#/$defs/Circl
         ({"enum": [1.1, 2]}, "1.10", 1.1),
         ({"type": "array", "enum": ["a"], "items": {"type": "string"}}, '["a"]', ["a"]),
         (True, "1.10", 1.1),
+        ({"type": "string", "anyOf": None, "oneOf": None, "allOf": None, "enum": None}, "1.10", "1.10"),
     ],
 )
 def test_an_argument_between_marks_gets_the_type_of_its_schema(schema, written, value):
     (syntax,) = guess_syntaxes("<call><name=look_up><key=word>tree</key><key=year>1908</key></call>")
     parameters = {"properties": {"version": schema, "other": {"type": "string"}}, "$defs": DEFINITIONS}
+    parameters["allOf"] = [{"properties": None}]
     reply = f"<call><name=find><key=version>{written}</key></call>"
     calls, _ = syntax.read(reply, 0, [{"name": "find", "parameters": parameters}])
     assert calls == [("find", {"version": value})]

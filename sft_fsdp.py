@@ -200,7 +200,7 @@ def split(args: Args, examples: Any, eval_examples: Any) -> tuple[np.ndarray, np
             say(f"warning: --model has been trained on {known} of the {len(evaluated)} rows to evaluate")
     else:
         positions = by_row(examples, "position").tolist()
-        held_out = draw_held_out(args, eval_keys.tolist(), positions, size=positions[-1] + 1)
+        held_out = draw_held_out(args, eval_keys.tolist(), positions, size=examples[0]["source_size"])
         untrained = untrained_rows(args, examples, held_out)
         evaluated = untrained[: args.eval_size or None]
         if known := len(held_out) - len(untrained):
@@ -493,7 +493,12 @@ def check_hub_repo(args: Args) -> None:
 def push_to_hub(args: Args, model: Path) -> None:
     try:
         repo = open_hub_repo(args)
-        huggingface_hub.upload_folder(repo_id=repo, folder_path=model, delete_patterns=MODEL_FILES)
+        # With the list of trained rows, anyone could test whether a text was in the data.
+        private_files = [] if huggingface_hub.repo_info(repo).private else [lineage.TRAINED_ROWS]
+        stale_files = [*MODEL_FILES, lineage.TRAINED_ROWS]
+        huggingface_hub.upload_folder(
+            repo_id=repo, folder_path=model, ignore_patterns=private_files, delete_patterns=stale_files
+        )
         say(f"Pushed to {repo} on the Hub")
     except Exception as error:
         say(f"warning: {model} was not pushed; try `hf upload --private {args.hub_repo} {model}`: {error}")

@@ -1,6 +1,7 @@
 """Conversations tokenised once, into Arrow files that `datasets` maps into memory."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,8 @@ def tokenised(
 ) -> Any:
     """A `datasets.Dataset` of sequences, with their `tokens` and which are `trained`.
 
-    Each has the number of its `row` among the usable ones, that row's `position` in the source, and its `digests`.
+    Each has the number of its `row` among the usable ones, that row's `position` among the `source_size` rows that
+    were read, and its `digests`.
     Repeats of a row share a `key`, and so do the episodes of one `problem`.
     `identity` stands for the rows in the cache's key.
     """
@@ -51,7 +53,7 @@ def tokenised(
     options = (max_length, column, system_prompt)
     fingerprint = f"{derive_seed(identity, name, options, _what_decides_tokens(chat)):x}"
     cache = Path(datasets.config.HF_DATASETS_CACHE) / "cleanrft"
-    report_path = cache / f"{fingerprint}.txt"  # kept, so that a later run shows the skipped rows too
+    account_path = cache / f"{fingerprint}.json"  # kept, so that a later run knows of the skipped rows too
     columns = {"tokens": List(Value("int32")), "trained": List(Value("bool"))}
     numbers = dict.fromkeys(["row", "position", "key", "problem"], Value("int64"))
     features = datasets.Features(columns | numbers | {"digests": List(Value("int64"))})
@@ -78,18 +80,19 @@ def tokenised(
             report.append(f"  cut {cut_rows} at --max-model-len {max_length}")
         if cut_rows > usable / 2:
             report.append("warning: most rows were cut, and teach no end of a reply: raise --max-model-len")
-        report_path.write_text(printable("\n".join(report)), encoding="utf-8")
+        account_path.write_text(json.dumps({"report": printable("\n".join(report)), "rows": next(positions)}))
 
     datasets.disable_progress_bars()
     try:  # under a lock: one rank tokenises, and the others find it done
         examples = datasets.Dataset.from_generator(generate, features, str(cache), fingerprint=fingerprint)
-        say(report_path.read_text(encoding="utf-8"))
+        account = json.loads(account_path.read_text())
     except (OSError, datasets.exceptions.DatasetGenerationError) as error:
         cause = error.__cause__ or error
         if isinstance(cause, OSError):
             raise RunError(f"the token cache cannot be written (HF_DATASETS_CACHE moves it): {cause}") from error
         raise cause from None
-    return examples
+    say(account["report"])
+    return examples.add_column("source_size", np.full(len(examples), account["rows"]), new_fingerprint=fingerprint)
 
 
 def _what_decides_tokens(chat: Chat) -> tuple[Any, ...]:

@@ -156,6 +156,7 @@ class _Reader:
         self.errors: list[BaseException] = []
         self.counted_prompt, self.counted_tokens = "", 0
         self.rows_read = 0
+        self.key_positions: dict[int, int] = {}
 
     def read(self, rows: Iterable[Located], name: str, remarks: Sequence[str] = ()) -> list[Task]:
         tasks = list(usable_rows(progress(rows, "rows"), self._as_task, name, remarks))
@@ -201,6 +202,8 @@ class _Reader:
         """Find the task's key, and tell `row` what the environment has read of its own copy."""
         own_row = task.own_row()
         own, prompt, task.wording, split_key = _look_at(self.file, own_row)
+        if split_key is not None:  # before the row can be skipped for its length
+            task.key_position = self.key_positions.setdefault(derive_seed(split_key), task.position)
         if prompt is not None:
             self._require_room(prompt)
             if BREAK in prompt:  # such as in a prompt that was stored with its template applied
@@ -236,7 +239,7 @@ def as_task(file: TaskFile, cells: dict[str, Any]) -> Task | None:
 
 
 def _require_column(row: DataRow, column: str) -> None:
-    if column not in row and column_key(column) not in row:
+    if column not in row:
         raise UnusableRow(f"no {column!r} column, only {', '.join(list(row)[:10])}")
 
 

@@ -82,7 +82,7 @@ def _hold_out(args: SplitFlags, tasks: list[Task], key: Key) -> list[Task]:
         require(chosen, f"{file.path}: held_out_rows() must return some of the rows that it is given")
         return [tasks[place] for place in migration.own_order(args, chosen)[: args.max_held_out or None]]
 
-    positions = [task.position for task in tasks]
+    positions = [task.key_position if task.has_split_key else task.position for task in tasks]
     drawn = [tasks[index] for index in draw_held_out(args, list(map(key, tasks)), positions, tasks[0].source_size)]
     if args.split_rule != "problems":
         return drawn

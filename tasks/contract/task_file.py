@@ -101,6 +101,7 @@ class Task:
     has_split_key: bool = False  # the key is the file's own, and not that of the prompt
     wording: tuple[int, ...] = ()  # of its prompt
     position: int = 0  # of its row in the source, where skipped rows count too
+    key_position: int = 0  # of the first row with its `split_key`, if it has one
     source_size: int = 1  # that source's rows
 
     def _renamed_row(self) -> dict[str, Any]:

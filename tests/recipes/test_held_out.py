@@ -41,3 +41,11 @@ def test_no_mail_has_questions_on_both_sides(chat, tmp_path):
     tasks, eval_sets = agent.load_tasks(args, file)
     trained, held_out = ({task.row["message_ids"][0] for task in side} for side in (tasks, eval_sets["default"]))
     assert held_out and trained == {mail["message_id"] for mail in mails} - held_out
+
+
+def test_a_last_row_that_is_too_long_moves_no_other_across_the_split(chat, tmp_path):
+    rows = [{"prompt": f"Q{n}", "completion": "A"} for n in range(30)] + [{"prompt": "Q " * 99, "completion": "A"}]
+    source = str(write_rows(tmp_path, *rows))
+    whole, cut = (sft.load_data(sft.Args(dataset=source, max_model_len=limit), chat) for limit in (500, 60))
+    assert (len(whole[0]), len(cut[0])) == (31, 30)
+    assert set(whole[1]) - {30} == set(cut[1])

@@ -231,7 +231,7 @@ def buckets(monkeypatch):
 def test_uploads_arrive_and_a_failed_one_loses_nothing(tune, tmp_path, hub, buckets, capsys):
     tune("--upload-url s3://bucket/run --hub-repo tuned --total-steps 2")
     hub.upload_folder.assert_called_once_with(
-        repo_id="me/tuned", folder_path=tmp_path / "run/final", delete_patterns=mock.ANY
+        repo_id="me/tuned", folder_path=tmp_path / "run/final", ignore_patterns=[], delete_patterns=mock.ANY
     )
     buckets().get("/bucket/run", str(tmp_path / "fetched/checkpoints"), recursive=True)
     assert [step["step"] for step in tune("--resume", "fetched")] == [3, 4]
@@ -285,6 +285,8 @@ def test_a_public_repository_needs_a_flag_and_loses_only_stale_model_files(tune,
     others = ["README.md", "LICENSE", "old/model.safetensors"]
     patterns = hub.upload_folder.call_args.kwargs["delete_patterns"]
     assert list(huggingface_hub.utils.filter_repo_objects(stale + others, allow_patterns=patterns)) == stale
+    assert "trained_rows.txt" in patterns and (tmp_path / "run/final/trained_rows.txt").exists()
+    assert hub.upload_folder.call_args.kwargs["ignore_patterns"] == ["trained_rows.txt"]
 
 
 def test_mfu_follows_the_usual_formula_on_known_gpus(tiny):

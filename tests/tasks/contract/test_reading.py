@@ -182,6 +182,16 @@ def test_tasks_with_one_split_key_stay_on_one_side(load):
     assert answers(tasks) == [answer for answer in range(1, 21) if answer % 5 not in held_out_keys]
 
 
+@pytest.mark.parametrize("long_row", range(10))
+def test_a_row_that_is_too_long_moves_no_other_of_its_split_key(load, tmp_path, long_row):
+    rows = [row | {"question": "Why? " * 200} if number == long_row else row for number, row in enumerate(ROWS)]
+    source = SUMS + "    def split_key(self): return int(self.answer) % 10\n"
+    flags = f"--dataset {write_rows(tmp_path, rows)} --eval-share 0.3 --max-response-tokens 10"
+    whole, cut = (load(f"{flags} --max-model-len {limit}", source) for limit in (2000, 100))
+    assert sum(map(len, cut)) == 19
+    assert set(answers(cut[1])) == set(answers(whole[1])) - {ROWS[long_row]["answer"]}
+
+
 def test_held_out_rows_chooses_among_the_files_own_rows_alone(load, tmp_path):
     source = SUMS + "def held_out_rows(rows): return rows[-3:]\n"
     assert list(map(answers, load(source=source))) == [list(range(1, 18)), [18, 19, 20]]

@@ -65,6 +65,8 @@ def _settings(run: RunFolder) -> Settings:
     if "world" in settings and not settings.get("graph"):  # self-play draws its graphs from the seed
         ignored.add("data")
     names = [name for name in settings if name not in ignored and not OPERATIONAL.fullmatch(name)]
+    if as_text(settings.get("sync_interval", 1)) != "1":  # a save or an evaluation then adds a sync
+        names += [name for name in ("save_interval", "eval_interval") if name in settings]
     return {name: _one_spelling(as_text(settings[name])) for name in names}
 
 

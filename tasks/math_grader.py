@@ -88,7 +88,8 @@ def serve(seconds: float) -> None:
     logging.disable()  # it would quote model output on the terminal
     with contextlib.suppress(ValueError):  # macOS refuses the limit
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
-    latex_only = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]  # its other parser calls `eval`
+    # math-verify's other parser would pass the model's text to `eval`.
+    latex_only = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_REAL, seconds)
         given_text, truth_text = json.loads(line)

@@ -180,6 +180,13 @@ def _show_help(cls: Any, preset: dict[str, Any]) -> None:
     tyro.cli(page_class, args=["--help"], description=cls.__doc__, config=(tyro.conf.OmitArgPrefixes,))
 
 
+class _ValueLoader(yaml.SafeLoader):
+    """Reads 1e-6 as a number, as a preset does. PyYAML asks for a point and a sign."""
+
+
+_ValueLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), None)
+
+
 def name_values(entries: typing.Iterable[str], flag: str) -> dict[str, Any]:
     """Each entry is `name=value`, with a value as in YAML, or a JSON object."""
     values: dict[str, Any] = {}
@@ -188,7 +195,7 @@ def name_values(entries: typing.Iterable[str], flag: str) -> dict[str, Any]:
         is_object = entry.lstrip().startswith("{")
         require(equals or is_object, f"{flag} takes name=value, not {entry!r}")
         try:
-            values |= json.loads(entry) if is_object else {name: yaml.safe_load(value)}
+            values |= json.loads(entry) if is_object else {name: yaml.load(value, _ValueLoader)}
         except (yaml.YAMLError, ValueError) as error:
             raise RunError(f"{flag} {entry}: {error}") from error
     return values

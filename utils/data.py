@@ -37,6 +37,12 @@ class DataRow(dict[str, Any]):
     def get(self, name: str, default: Any = None) -> Any:
         return super().get(self._reading(name), default)
 
+    def pop(self, name: str, *default: Any) -> Any:
+        return super().pop(self._reading(name), *default)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.keys() or column_key(name) in self.keys()
+
 
 class Account:
     def __init__(self) -> None:

@@ -115,13 +115,14 @@ def start_servers(
     return urls
 
 
-def _as_flag(name: str, value: Any) -> str:
+def _as_words(name: str, value: Any) -> list[str]:
+    """A setting on vLLM's command line."""
     flag = name.replace("_", "-")
     if isinstance(value, bool):
-        return f"--{flag}" if value else f"--no-{flag}"
-    if isinstance(value, dict):
-        return f"--{flag}={json.dumps(value)}"
-    return f"--{flag}={value}"
+        return [f"--{flag}" if value else f"--no-{flag}"]
+    if isinstance(value, list):
+        return [f"--{flag}", *map(str, value)]
+    return [f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}"]
 
 
 class EngineProcess:
@@ -132,7 +133,7 @@ class EngineProcess:
     ) -> None:
         self.url, self.log, self.stopped = f"http://127.0.0.1:{port}", log, False
         flags = [f"--port={port}", "--disable-uvicorn-access-log"]
-        flags += [_as_flag(name, value) for name, value in settings.items()]
+        flags += [word for name, value in settings.items() for word in _as_words(name, value)]
         env = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), env.get("PYTHONPATH")]))
         env |= {"CLEANRFT_DIE_WITH_PARENT": "1", "OMP_NUM_THREADS": str(threads), "VLLM_HOST_IP": "127.0.0.1"}

@@ -81,17 +81,17 @@ def require_none_refused() -> None:
 
 def _noticing(function: Callable[..., Any], sets_alarm: Callable[..., object], otherwise: Callable[..., Any]) -> Any:
     @functools.wraps(function)
-    def noticed(*arguments: Any) -> Any:
+    def noticed(*arguments: Any, **named: Any) -> Any:
         if _is_main_thread():
-            return function(*arguments)
-        if sets_alarm(*arguments):
+            return function(*arguments, **named)
+        if sets_alarm(*arguments, **named):
             _stop()
-        return otherwise(*arguments)
+        return otherwise(*arguments, **named)
 
     return noticed
 
 
 # A thread that clears its alarm must not clear the main thread's.
-signal.signal = _noticing(signal.signal, lambda number, _: number == signal.SIGALRM, signal.signal)
+signal.signal = _noticing(signal.signal, lambda signalnum, handler: signalnum == signal.SIGALRM, signal.signal)
 signal.alarm = _noticing(signal.alarm, lambda seconds: seconds, lambda _: 0)
 signal.setitimer = _noticing(signal.setitimer, lambda _, seconds, *__: seconds, lambda *_: (0.0, 0.0))

@@ -49,3 +49,7 @@ for _module, _kind in ((random, random.Random), (np.random, np.random.RandomStat
     for _name, _member in list(vars(_module).items()):
         if isinstance(getattr(_member, "__self__", None), _kind):
             setattr(_module, _name, _redirected(_member))
+# These three are functions that call NumPy's global generator, and no methods of it.
+_numpy = vars(np.random)
+_numpy["sample"] = _numpy["ranf"] = _numpy["random_sample"]
+_numpy["seed"] = _redirected(_numpy["random_sample"].__self__.seed)

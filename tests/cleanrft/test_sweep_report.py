@@ -128,6 +128,12 @@ def test_what_changed_no_step_splits_no_group(starts):
     assert groups() == {"all": ["a", "b"]}
 
 
+def test_the_interval_of_saving_counts_where_it_adds_syncs():
+    write_run("a", sync_interval=5)
+    write_run("b", sync_interval=5, save_interval=3, seed=1)
+    assert groups() == {"save_interval=10": ["a"], "save_interval=3": ["b"]}
+
+
 def test_a_raised_limit_counts_once_the_learning_rate_has_decayed():
     raised = start(total_steps=10, decay="linear"), start(11, decay="linear")
     write_run("a", decay="linear")

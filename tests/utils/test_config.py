@@ -5,7 +5,7 @@ import pytest
 from support import ROOT
 
 from grpo_multistep import Args
-from utils.config import as_yaml, parse_args, settings
+from utils.config import as_yaml, name_values, parse_args, settings
 from utils.errors import RunError
 
 
@@ -83,3 +83,8 @@ def test_a_stored_config_reads_back(tmp_path):
 def test_every_preset_parses(path):
     recipe = importlib.import_module(path.parent.name)
     assert dataclasses.replace(parse_args(recipe.Args, ["--config", str(path)]), config=None) != recipe.Args()
+
+
+def test_a_value_after_a_name_may_have_an_exponent_and_no_point():
+    entries = ["tolerance=1e-6", "range=[1E3, 2.5e3, e3]", "text='1e3'"]
+    assert name_values(entries, "--task-args") == {"tolerance": 1e-6, "range": [1000, 2500, "e3"], "text": "1e3"}

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from utils import files, formats
-from utils.data import text_cell, usable_rows
+from utils.data import DataRow, text_cell, usable_rows
 from utils.errors import RunError
 from utils.sources import Source
 
@@ -159,3 +159,18 @@ def test_hub_ids_go_to_datasets(monkeypatch):
     monkeypatch.setattr(Source, "_require_revision", lambda *_: None)  # it has a test with a mock of the Hub
     assert read("someone/tasks", split="test", subset="main", revision="abc") == ROWS
     datasets.load_dataset.assert_called_once_with("someone/tasks", "main", split="test", revision="abc")
+
+
+def test_a_row_finds_a_column_in_any_case_however_it_is_asked():
+    row = DataRow({"hint": "Count."})
+    assert "Hint" in row and "Tip" not in row and not row.read
+    assert row.pop("Hint") == "Count." and row.pop("Hint", None) is None
+
+
+def test_two_columns_that_differ_only_in_case_are_refused_if_either_may_be_read(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"Answer": 1, "answer": 1}\n{"answer": 1, "Answer": "One and none."}\n')
+    source = Source(str(tmp_path / "rows.jsonl"))
+    assert len(list(source.rows(["question"]))) == 2
+    for columns in (["answer"], []):
+        with pytest.raises(RunError, match="line 2: the column 'answer' is named twice"):
+            list(source.rows(columns))

@@ -29,7 +29,12 @@ def test_settings_that_would_reach_no_engine_are_refused(tiny, flags):
         resolved(tiny, f"{flags} --vllm-args max_num_seqs=4")
 
 
-def test_a_server_gets_a_nested_setting_as_json():
-    settings = servers.device_settings(grpo.Args(vllm_args=("max-num-seqs=4", "hf_overrides={tie: true}")))
-    flags = [servers._as_flag(name, value) for name, value in settings.items()]
-    assert "--max-num-seqs=4" in flags and '--hf-overrides={"tie": true}' in flags
+@pytest.mark.vllm
+def test_a_server_reads_each_setting_as_it_was_given():
+    from vllm.engine import arg_utils
+
+    given = ("max-num-seqs=4", "hf_overrides={tie: true}", "cudagraph_capture_sizes=[1, 2]")
+    settings = servers.device_settings(grpo.Args(vllm_args=given))
+    parser = arg_utils.EngineArgs.add_cli_args(arg_utils.FlexibleArgumentParser())
+    read = parser.parse_args([word for name, value in settings.items() for word in servers._as_words(name, value)])
+    assert (read.max_num_seqs, read.hf_overrides, read.cudagraph_capture_sizes) == (4, {"tie": True}, [1, 2])

@@ -29,7 +29,7 @@ TASK = """
         def reward(self):
             return random.random()
 """
-SEEDABLE = ["random.randrange(9)", "choice('abcdefg')", "numpy.random.randint(9)"]
+SEEDABLE = ["random.randrange(9)", "choice('abcdefg')", "numpy.random.randint(9)", "numpy.random.sample()"]
 ROWS = {
     "distinct": [{"question": f"Q{n}"} for n in range(40)],
     "alike": [{"question": "Q"}] * 40,
@@ -54,6 +54,12 @@ def test_the_split_does_not_depend_on_the_draws(chat, tmp_path, monkeypatch, dra
     monkeypatch.setattr(reading, "seed_everything", lambda _: None)
     first, second = (load(chat, tmp_path, draw, ROWS[rows])[1:] for _ in range(2))
     assert repr(first) == repr(second) and list(map(len, first)) == [36, 4]
+
+
+def test_an_environment_may_seed_its_own_draws(chat, tmp_path):
+    draw = "(random.random(), numpy.random.seed(5), numpy.random.randint(1000))"
+    _, training, _ = load(chat, tmp_path, draw, ROWS["distinct"])
+    assert all(task.opening()[0][0]["content"].endswith("None, 867)") for task in training)
 
 
 def test_repeats_of_a_row_stay_on_one_side(chat, tmp_path):

@@ -65,6 +65,7 @@ def test_a_reward_that_sets_an_alarm_gives_its_right_score(chat, name, reward, f
     "member",
     [
         "def step(self, reply):\n            signal.alarm(5)\n        reward = lambda self: 1",
+        "def step(self, reply):\n            signal.signal(signal.SIGALRM, handler=print)\n        reward = step",
         "async def reward(self):\n            await asyncio.to_thread(signal.alarm, 5)",
         "def reward(self):\n            ThreadPoolExecutor().submit(signal.alarm, 5).exception()",
     ],

@@ -53,11 +53,11 @@ def checks(result: Result) -> Rows:
     for check in result["checks"]:
         verdict = "yes" if check["holds"] else "**no**"
         kind = "sanity check" if check["kind"] == "gate" else check["kind"]
-        yield {"": kind, "Claim": check["statement"], "Found": check["figure"], "Holds": verdict}
+        yield {"": kind, "What": check["statement"], "Found": check["figure"], "Holds": verdict}
     for fact, value in result["facts"].items():
         parts = ", ".join(f"{name} {part}" for name, part in value.items()) if isinstance(value, dict) else value
         found = f"{parts:.3g}" if isinstance(parts, float) else str(parts)
-        yield {"": "", "Claim": fact, "Found": found, "Holds": ""}
+        yield {"": "note", "What": fact, "Found": found, "Holds": ""}
 
 
 def speed(result: Result) -> Rows:

@@ -95,7 +95,7 @@ RULES: list[Rule] = [
     Demand("algorithm.entropy_loss_fn", ("default", "mix", "none"), "the bonus is on sampled tokens"),
     Carry("algorithm.entropy_loss_fn_args.entropy_coef", "entropy_coef", harmless=0),
     Demand("algorithm.advantage_fn", ("grpo", "step_wise_grpo"), "advantages are group-relative"),
-    Demand("algorithm.sample_strategy", ("default", "warmup", "mix"), "a step takes the newest groups"),
+    Demand("algorithm.sample_strategy", ("default", "warmup", "mix"), "a step takes new groups only"),
     Carry("algorithm.advantage_fn_args.std_cal_level", "std_level", "group"),
     Carry("algorithm.advantage_fn_args.std_threshold", "min_group_std", harmless=-1),
     Carry("algorithm.advantage_fn_args.enable_step_norm", "step_norm", harmless=False),
@@ -146,7 +146,7 @@ RULES: list[Rule] = [
     Carry(f"{JUDGE}.max_response_tokens", "judge_max_tokens"),
     Drop("explorer.auxiliary_models.*", "there is one judge, which never thinks and sees short answers"),
     # ---- Engines and ranks ----
-    Derive("cluster.node_num cluster.gpu_per_node", "the ranks of the command, on what the engines leave of a node"),
+    Derive("cluster.node_num cluster.gpu_per_node", "`--num_processes`, from the GPUs that vLLM does not use"),
     Derive(f"{ENGINE}.engine_num", "`--num-engines`, or `--rollout colocate` if they would leave nothing"),
     Carry(f"{ENGINE}.tensor_parallel_size", "tensor_parallel_size"),
     Carry(f"{ENGINE}.enable_prefix_caching", "prefix_caching"),

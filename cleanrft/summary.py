@@ -175,8 +175,8 @@ def _difference_cells(result: Result) -> dict[str, str]:
     cells["problems"] = "not paired"
     if compared.of_problems is not None:
         cells["problems"] = f"{len(compared.of_problems)} shared of {result.baseline.problems} and {score.problems}"
-        cells["better"] = str(sum(compared.of_problems > 0))
-        cells["worse"] = str(sum(compared.of_problems < 0))
+        cells["better on"] = str(sum(compared.of_problems > 0))
+        cells["worse on"] = str(sum(compared.of_problems < 0))
     if compared.estimate is None:
         return cells
     if score.measure == "accuracy":
@@ -199,7 +199,7 @@ def _interval(estimate: Estimate, style: str) -> str:
 
 
 def _interval_cells(estimate: Estimate, counts: str, style: str) -> dict[str, str]:
-    return {"95% interval": _interval(estimate, style), "interval is over": counts or "-"}
+    return {"95% interval": _interval(estimate, style), "interval accounts for": counts or "-"}
 
 
 def _with_spread(values: list[float], style: str) -> str:

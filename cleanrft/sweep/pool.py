@@ -37,16 +37,19 @@ def progress(folder: Path) -> str:
     with contextlib.suppress(FileNotFoundError), (folder / "metrics.jsonl").open("rb") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - TAIL_BYTES))
         lines = file.readlines()
-    latest: dict[str, float] = {}
+    latest: dict[str, dict[str, float]] = {}  # the last step that has each metric
     for line in lines:
         with contextlib.suppress(ValueError, TypeError):  # half a line. The run reports any other damage
-            latest |= json.loads(line)
+            metrics = dict(json.loads(line))
+            latest |= dict.fromkeys(metrics, metrics)
     if "step" not in latest:
         return "no step yet"
-    parts = [f"step {latest['step']}"]
-    for name in SCORES:
-        if name in latest:
-            parts.append(f"{name} not finite" if latest[name] is None else f"{name} {latest[name]:.3g}")
+    last_step = latest["step"]["step"]
+    parts = [f"step {last_step}"]
+    for name in (name for name in SCORES if name in latest):
+        value, step = latest[name][name], latest[name].get("step")
+        shown = "not finite" if value is None else f"{value:.3g}"
+        parts.append(f"{name} {shown}" if step == last_step else f"{name} {shown} (step {step})")
     return "  ".join(parts)
 
 

@@ -42,7 +42,7 @@ def test_a_report_keeps_the_releases_apart_and_groups_todays_seeds(recorded, tra
         train(f"--total-steps 1 --seed {seed}", f"seed_{seed}")
     capsys.readouterr()
     report.main([*old_runs, "seed_3", "seed_4"])
-    rows = capsys.readouterr().out.partition("interval is over\n")[2].partition("\n\n")[0].splitlines()
+    rows = capsys.readouterr().out.partition("interval accounts for\n")[2].partition("\n\n")[0].splitlines()
     assert len(rows) == 3 and "script=unrecorded" in rows[0] and " 3,4 " in rows[2]
     assert all("(accuracy, step 5)" in row for row in rows[:2])
     report.main([*old_runs, "--episodes", "2"])

@@ -359,7 +359,7 @@ def test_the_command_leaves_the_gpus_visible(monkeypatch):
 def test_progress_has_the_latest_of_each_score(place):
     steps = [{"step": 0, "eval/accuracy": 0.25, "loss": 1}, {"step": 1, "loss": None}]
     (place / "metrics.jsonl").write_text("".join(json.dumps(step) + "\n" for step in steps) + '{"step": 2, "lo')
-    assert pool.progress(place) == "step 1  eval/accuracy 0.25  loss not finite"
+    assert pool.progress(place) == "step 1  eval/accuracy 0.25 (step 0)  loss not finite"
 
 
 def test_a_second_sweep_in_the_folder_is_refused(run, place):

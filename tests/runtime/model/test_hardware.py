@@ -98,7 +98,7 @@ def test_auto_follows_the_card_and_the_models_class(resolve, capsys, card, confi
             H100,
             QWEN_7B,
             "--lora-rank 16 --engine-memory-share 0.1",
-            "vLLM needs about 16.2 GiB on each GPU, and has 8.0",
+            "vLLM needs about 16.2 GiB on each GPU, and may use 8.0",
         ),
         (None, QWEN_3B, "--rollout colocate", "built for GPUs, and torch can use none"),
     ],

@@ -92,7 +92,7 @@ def test_auto_follows_the_card_and_the_models_class(resolve, capsys, card, confi
     [
         (T4, QWEN_3B | SMALL, "--dtype bfloat16", "no bfloat16 on the T4: use --engine-dtype float32"),
         (H100, {"model_type": "gpt2"}, "--attention flex_attention", "not supported by GPT2LMHeadModel"),
-        (H100, QWEN_7B, "", "on the H100, the trainer needs about 1.* and has 79.6: `cleanrft plan`"),
+        (H100, QWEN_7B, "", "on the H100, the trainer needs about 1.* and may use 79.6: `cleanrft plan`"),
         (RTX_3090, QWEN_7B, "--lora-rank 16", "(the trainer|vLLM) needs about"),
         (
             H100,

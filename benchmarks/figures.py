@@ -1,6 +1,7 @@
 """Each published figure, with the claim that a rerun must bear out. Its commands are those of its stored results."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -47,6 +48,11 @@ def passes_its_checks(results: list[Result]) -> bool:
     return all(check["holds"] for result in results for check in result["checks"] if check["kind"] != "control")
 
 
+def intervals_include_zero(results: list[Result]) -> bool:
+    intervals = re.findall(r"\((\S+) to (\S+)\)", str(results[0]["facts"]))
+    return bool(intervals) and all(float(low) <= 0 <= float(high) for low, high in intervals)
+
+
 def learning(claim: str, holds: Check, results: str, minutes: int, needs: str = "", small: str = "") -> Figure:
     return Figure(claim, holds, results, "learning", minutes, small or "--total-steps 1 --eval-size 4", needs)
 
@@ -76,6 +82,14 @@ FIGURES = {
     "minimal": learning("GRPO in one file gains 30 points.", gains(30), "minimal_0 minimal_1 minimal_2", 10, "vLLM"),
     "chord": learning("CHORD's demo gains 50 points.", gains(50), "chord_default", 8),
     "parcels": experiment("On a task of two calls, CHORD ends at 85% or more on every seed.", "parcels", 40),
+    "toolace": Figure(
+        "On BFCL, no variant differs from the warm start or from GRPO by more than its 95% interval.",
+        intervals_include_zero,
+        "toolace",
+        "arms checks",
+        minutes=80,
+        needs="vLLM, ToolACE and BFCL in --data, and a CPU with bf16 instructions",
+    ),
     "distill": experiment("From a teacher and no reward, a student goes from 0% to over 60%.", "distill", 40),
     "distill_demo": learning("Distillation's demo gains 50 points.", gains(50), "distill_default", 3),
     "bots": learning("BOTS's demo gains 10 points.", gains(10), "bots_default", 7),

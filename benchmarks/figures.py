@@ -132,7 +132,7 @@ FIGURES = {
     "chord_methods": experiment("CHORD-mu beats both GRPO and SFT.", "chord_methods", 23),
     "chord_phi": experiment("With experts in another style, CHORD-phi beats the same mu without phi.", "chord_phi", 10),
     "email_methods": experiment("REC's clip keeps stale training from collapsing.", "email_methods", 10),
-    "selfplay_methods": experiment("Paid for hardness, the generator poses harder tasks.", "selfplay_methods", 19),
+    "selfplay_methods": experiment("Paid for hardness, the generator poses harder tasks.", "selfplay_methods", 10),
     "trl_curves": experiment("Our GRPO learns as TRL's does.", "trl_curves", 10, "trl"),
     "lag": experiment("Asynchronous training ends at most 5 points behind synchronous.", "lag", 18, "vLLM"),
     "speed_short": speed("short", 2.5, 7, "vLLM, trl"),

@@ -73,7 +73,9 @@ class DataFlags:
     tsv_quotes: Literal["auto", "quoting", "text"] = "auto"  # whether " wraps TSV cells (auto: yes; stop if unclear)
 
     def source(self, name: str, split: str, subset: str | None = None, revision: str | None = None) -> Source:
-        return Source(name, split, subset, revision, Dialect(self.decimal_mark, self.tsv_quotes))
+        is_earlier_run = self.split_rule != "problems"  # it must find the rows that it began with
+        dialect = Dialect(self.decimal_mark, self.tsv_quotes, last_column_wins=is_earlier_run)
+        return Source(name, split, subset, revision, dialect)
 
     def training_source(self, name: str) -> Source:
         return self.source(name, self.dataset_split, self.dataset_subset, self.dataset_revision)

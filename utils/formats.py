@@ -31,6 +31,7 @@ class Dialect:
 
     decimal_mark: str = "auto"
     tsv_quotes: str = "auto"
+    last_column_wins: bool = False  # of two whose names differ only in letter case
 
 
 class LocalNumber(str):

@@ -20,13 +20,10 @@ SAME_SPLIT = {"valid": "validation", "val": "validation"}
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
 
-def _in_lower_case(row: dict[str, Any], place: str, columns: Collection[str]) -> dict[str, Any]:
-    lowered = {column_key(name): value for name, value in row.items()}
-    if len(lowered) < len(row):
-        for name, value in zip(map(column_key, row), row.values(), strict=True):
-            is_ambiguous = value != lowered[name] and (name in columns or not columns)
-            require(not is_ambiguous, f"{place}: the column {name!r} is named twice, in different letter case")
-    return lowered
+def _require_none_lost(row: dict[str, Any], lowered: dict[str, Any], place: str, columns: Collection[str]) -> None:
+    for name, value in zip(map(column_key, row), row.values(), strict=True):
+        is_ambiguous = value != lowered[name] and (name in columns or not columns)
+        require(not is_ambiguous, f"{place}: the column {name!r} is named twice, in different letter case")
 
 
 @dataclass
@@ -46,7 +43,10 @@ class Source:
         """
         for place, row in self._written_rows(columns, unnamed):
             if isinstance(row, dict):
-                row = _in_lower_case(row, place, columns)
+                lowered = {column_key(name): value for name, value in row.items()}
+                if len(lowered) < len(row) and not self.dialect.last_column_wins:
+                    _require_none_lost(row, lowered, place, columns)
+                row = lowered
             yield place, row
 
     def _written_rows(self, columns: Collection[str], unnamed: Sequence[str]) -> Iterator[Located]:

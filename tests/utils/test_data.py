@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from utils import files, formats
+from utils import files, formats, migration
 from utils.data import DataRow, text_cell, usable_rows
 from utils.errors import RunError
+from utils.flags import DataFlags
 from utils.sources import Source
 
 ROWS = [{"question": 'Zoë said "5; 6, €7"\nthen?', "answer": "007"}, {"question": "Two", "answer": "2.5"}]
@@ -174,3 +175,5 @@ def test_two_columns_that_differ_only_in_case_are_refused_if_either_may_be_read(
     for columns in (["answer"], []):
         with pytest.raises(RunError, match="line 2: the column 'answer' is named twice"):
             list(source.rows(columns))
+    earlier_run = DataFlags(split_rule=migration.completed_flags({})["split_rule"])
+    assert [row["answer"] for _, row in earlier_run.training_source(source.name).rows()] == [1, "One and none."]

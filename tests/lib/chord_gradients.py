@@ -30,7 +30,7 @@ def make_batch():
 
 
 def flat_gradient(policy):
-    return torch.cat([parameter.grad.full_tensor().flatten() for parameter in policy.parameters()])
+    return torch.cat([parameter.grad.full_tensor().flatten().cpu() for parameter in policy.parameters()])
 
 
 def recipe_gradient(model, groups, experts, mu, **flags):
@@ -44,7 +44,7 @@ def recipe_gradient(model, groups, experts, mu, **flags):
     return args, policy, metrics
 
 
-def compare(model, mu=0.3, expert_count=2, **flags):
+def compare(model, mu=0.3, expert_count=2, tolerance=1e-5, **flags):
     groups, experts = make_batch()
     experts = experts[:expert_count]
     args, policy, metrics = recipe_gradient(model, groups, experts, mu, **flags)
@@ -61,9 +61,9 @@ def compare(model, mu=0.3, expert_count=2, **flags):
     loss = with_terms - mu * policy_loss + mu * sum(terms) / len(terms)
     loss.backward()
     expected = torch.cat([parameter.grad.flatten() for parameter in naive.parameters()])
-    assert (flat_gradient(policy) - expected).norm() / expected.norm() < 1e-5, flags
-    assert abs(metrics["loss"] - loss.item()) < 1e-5, flags
-    assert abs(metrics["loss/expert"] - sum(terms).item() / len(terms)) < 1e-5, flags
+    assert (flat_gradient(policy) - expected).norm() / expected.norm() < tolerance, flags
+    assert abs(metrics["loss"] - loss.item()) < tolerance, flags
+    assert abs(metrics["loss/expert"] - sum(terms).item() / len(terms)) < tolerance, flags
 
 
 def compare_all():

@@ -37,12 +37,12 @@ VARIANTS = [
 ]
 
 
-def make_groups(rewards=((1, 0, 0.5, 0.5), (0.35, 0.35, 0.35), (0, 1, 1))):
+def make_groups(rewards=((1, 0, 0.5, 0.5), (0.35, 0.35, 0.35), (0, 1, 1)), stretch=1):
     """Few distinct tokens, so that replies share prefixes, repeat each other and branch at their first token."""
     rng = random.Random(0)
 
     def tokens(low, high):
-        return [rng.choice([2, 7, 300]) for _ in range(rng.randint(low, high))]
+        return [rng.choice([2, 7, 300]) for _ in range(stretch * rng.randint(low, high))]
 
     system, groups = tokens(9, 9), []
     for number, group_rewards in enumerate(rewards):

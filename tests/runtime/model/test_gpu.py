@@ -3,24 +3,28 @@
 import contextlib
 import importlib.util
 
+import chord_gradients
 import compiles
 import distill_gradients
 import flex_on_cpu
 import gradients
 import pytest
 import qwen2
+import sft_gradients
 import support
 import torch
 from support import read_jsonl
 
 import distill_onpolicy as distill
 import grpo_multistep as grpo
+import sft_fsdp as sft
 from utils.config import parse_args
 
 ON_GPU = torch.cuda.is_available()
 TWO_RANKS = {"config": "gpus", "launcher_flags": "--num_processes 2"} if ON_GPU else {"config": "cpu_2_ranks"}
 pytestmark = pytest.mark.gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two CUDA GPUs")
+needs_datasets = pytest.mark.skipif(not importlib.util.find_spec("datasets"), reason="needs datasets")
 needs_peft = pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="needs peft")
 
 
@@ -37,6 +41,40 @@ def test_backward_equals_the_naive_loop(tiny, tmp_path, attention):
         for keep in ("on", "off"):
             flags = {"attention": attention, "keep_gathered": keep, "microbatch_tokens": 60}
             gradients.compare(windowed, tolerance=1e-3, dtype="float32", **flags)
+
+
+def test_a_tree_of_many_blocks_equals_the_naive_loop(tiny, tmp_path):
+    """FlexAttention skips some blocks of 128 tokens, masks some, and takes others whole."""
+    groups = gradients.make_groups(stretch=20)
+    windowed = support.save_tiny_model(tmp_path, "mistral", sliding_window=300)
+    with contextlib.nullcontext() if ON_GPU else flex_on_cpu.enabled():
+        for model in (tiny, windowed):
+            metrics = gradients.compare(model, groups, tolerance=1e-3, dtype="float32", attention="flex_attention")
+            assert metrics["tokens/forward"] > 10 * 128
+
+
+@needs_datasets
+def test_the_gradients_of_chord_and_sft_equal_the_naive_loops(tiny):
+    chord_gradients.compare(tiny, tolerance=1e-3, dtype="float32", microbatch_tokens=40, kl_coef=0.3, entropy_coef=0.2)
+    sft_gradients.compare(tiny, tolerance=1e-3, dtype="float32", microbatch_tokens=120, gradient_checkpointing=True)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs torchao")
+@pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs a GPU with fp8")
+@needs_datasets
+def test_fp8_is_close_to_the_naive_loop(tiny):
+    for recipe in ("rowwise", "tensorwise"):
+        sft_gradients.compare(tiny, tolerance=0.3, dtype="bfloat16", fp8=recipe)
+
+
+@needs_datasets
+def test_deterministic_sft_resumes_bit_for_bit(tiny, tmp_path, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    flags = f"--model {tiny} --dtype bfloat16 --deterministic --decay none --eval-size 5 --learning-rate 3e-3 --resume"
+    for folder, steps in (("unbroken", 4), ("resumed", 2), ("resumed", 4)):
+        sft.main(parse_args(sft.Args, f"{flags} --output-dir {tmp_path / folder} --total-steps {steps}".split()))
+    unbroken, resumed = (tmp_path / folder / "final/model.safetensors" for folder in ("unbroken", "resumed"))
+    assert unbroken.read_bytes() == resumed.read_bytes()
 
 
 def test_compiled_backward_equals_the_naive_loop(tiny):

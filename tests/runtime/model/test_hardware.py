@@ -314,7 +314,7 @@ def test_the_gpu_report_runs_as_a_rehearsal(tmp_path):
     command = ["benchmarks/gpu_report.py", "--rehearse", "--output", str(tmp_path / "report.md")]
     support.Launch(command, tmp_path / "log").succeeds()
     report = (tmp_path / "report.md").read_text()
-    assert report.count("passed in") == 16 and "speed-up over TRL" in report
+    assert report.count("passed in") == 20 and "speed-up over TRL" in report
     assert report.count("tokens a second") == 4 and report.count("GB on 2 ranks") == report.count("SFT's rows") == 2
 
 

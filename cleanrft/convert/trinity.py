@@ -147,7 +147,7 @@ RULES: list[Rule] = [
     Drop("explorer.auxiliary_models.*", "there is one judge, which never thinks and sees short answers"),
     # ---- Engines and ranks ----
     Derive("cluster.node_num cluster.gpu_per_node", "the number of ranks: the GPUs that vLLM does not use"),
-    Derive(f"{ENGINE}.engine_num", "`--num-engines`, or `--rollout colocate` if they would leave nothing"),
+    Derive(f"{ENGINE}.engine_num", "`--num-engines`, or `--rollout colocate` if the trainer would have no GPU"),
     Carry(f"{ENGINE}.tensor_parallel_size", "tensor_parallel_size"),
     Carry(f"{ENGINE}.enable_prefix_caching", "prefix_caching"),
     Carry(f"{ENGINE}.enforce_eager", "enforce_eager"),

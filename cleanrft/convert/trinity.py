@@ -146,7 +146,7 @@ RULES: list[Rule] = [
     Carry(f"{JUDGE}.max_response_tokens", "judge_max_tokens"),
     Drop("explorer.auxiliary_models.*", "there is one judge, which never thinks and sees short answers"),
     # ---- Engines and ranks ----
-    Derive("cluster.node_num cluster.gpu_per_node", "the number of ranks: the GPUs that vLLM does not use"),
+    Derive("cluster.node_num cluster.gpu_per_node", "the nodes, and each one's ranks: the GPUs that vLLM leaves"),
     Derive(f"{ENGINE}.engine_num", "`--num-engines`, or `--rollout colocate` if the trainer would have no GPU"),
     Carry(f"{ENGINE}.tensor_parallel_size", "tensor_parallel_size"),
     Carry(f"{ENGINE}.enable_prefix_caching", "prefix_caching"),

@@ -90,7 +90,7 @@ FIGURES = {
         minutes=80,
         needs="vLLM, ToolACE and BFCL in --data, and a CPU with bf16 instructions",
     ),
-    "distill": experiment("From a teacher and no reward, a student goes from 0% to over 60%.", "distill", 40),
+    "distill": experiment("From a teacher and no reward, a student goes from 0% to over 60%.", "distill", 35),
     "distill_demo": learning("Distillation's demo gains 50 points.", gains(50), "distill_default", 3),
     "bots": learning("BOTS's demo gains 10 points.", gains(10), "bots_default", 7),
     "email": learning("The email demo gains 15 points over its warm start.", gains(15), "email_default", 20, "vLLM"),

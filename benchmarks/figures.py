@@ -129,7 +129,7 @@ FIGURES = {
         minutes=1,
     ),
     "bots_methods": experiment("BOTS beats random selection in a mostly hopeless pool.", "bots_methods", 10),
-    "chord_methods": experiment("CHORD-mu beats both GRPO and SFT.", "chord_methods", 23),
+    "chord_methods": experiment("CHORD-mu beats both GRPO and SFT.", "chord_methods", 13),
     "chord_phi": experiment("With experts in another style, CHORD-phi beats the same mu without phi.", "chord_phi", 10),
     "email_methods": experiment("REC's clip keeps stale training from collapsing.", "email_methods", 10),
     "selfplay_methods": experiment("Paid for hardness, the generator poses harder tasks.", "selfplay_methods", 10),

@@ -73,7 +73,7 @@ def train(experiment: Experiment, toolace: Path) -> dict[str, list[str]]:
     arms = experiment.run({arm: f"{common} {own}" for arm, own in ARMS.items()})
     sampling_arms = {arm: runs for arm, runs in arms.items() if arm != "SFT"}
     rewards = experiment.measure("training reward", sampling_arms, mean_of("reward/accuracy"))
-    experiment.gate("GRPO's episodes earn a reward 5% of the time", rewards["GRPO"], rewards["GRPO"] >= 0.05)
+    experiment.gate("GRPO's episodes earn a reward at least 5% of the time", rewards["GRPO"], rewards["GRPO"] >= 0.05)
     return {START: [start]} | {arm: [experiment.folder(arm, seed) for seed in experiment.seeds] for arm in arms}
 
 

@@ -47,7 +47,7 @@ class Need(NamedTuple):
         return sum(self.parts.values())
 
     def __str__(self) -> str:
-        return f"{self.user} needs about {self.total / GB:.1f} GiB on each GPU, and may use {self.room / GB:.1f}"
+        return f"{self.user} needs about {self.total / GB:.1f} GiB on each GPU, of {self.room / GB:.1f} available"
 
 
 def itemsize(dtype: str) -> int:

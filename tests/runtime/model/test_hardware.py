@@ -92,13 +92,13 @@ def test_auto_follows_the_card_and_the_models_class(resolve, capsys, card, confi
     [
         (T4, QWEN_3B | SMALL, "--dtype bfloat16", "no bfloat16 on the T4: use --engine-dtype float32"),
         (H100, {"model_type": "gpt2"}, "--attention flex_attention", "not supported by GPT2LMHeadModel"),
-        (H100, QWEN_7B, "", "on the H100, the trainer needs about 1.* and may use 79.6: `cleanrft plan`"),
+        (H100, QWEN_7B, "", "on the H100, the trainer needs about 1.* of 79.6 available: `cleanrft plan`"),
         (RTX_3090, QWEN_7B, "--lora-rank 16", "(the trainer|vLLM) needs about"),
         (
             H100,
             QWEN_7B,
             "--lora-rank 16 --engine-memory-share 0.1",
-            "vLLM needs about 16.2 GiB on each GPU, and may use 8.0",
+            "vLLM needs about 16.2 GiB on each GPU, of 8.0 available",
         ),
         (None, QWEN_3B, "--rollout colocate", "built for GPUs, and torch can use none"),
     ],

@@ -5,25 +5,18 @@
 A trace is an update of two full micro-batches in which every token has a loss, with the optimizer's state in place. It
 counts the tensors that are alive, and so neither the allocator's waste nor what a kernel takes for itself. The script
 exits with 1 if an estimate is under its trace, or more than a third above it.
-
-`--on-gpu` runs the cases of one rank on a real GPU of 80 GB, with random weights, and takes torch's own peak.
 """
 
-import contextlib
 import gc
 import importlib
 import random
 import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest import mock
 
-import torch
-import transformers
 import tyro
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -34,7 +27,6 @@ from benchmarks.lib.shapes import SHAPES, save_config
 from cleanrft.plan import rehearsal
 from runtime.model import footprint, models, ulysses
 from runtime.model.hardware import GB, Card
-from utils import job
 from utils.config import parse_args
 from utils.episodes import Row, make_row
 from utils.errors import require
@@ -108,7 +100,6 @@ CASES = {
 @dataclass
 class Args:
     only: tuple[str, ...] = ()  # the names of the cases to trace (default: all)
-    on_gpu: bool = False  # measure on a real GPU
     save: bool = False  # store the result in benchmarks/results
 
 
@@ -133,30 +124,12 @@ def full_rows(tokens: int, longest: int, micro_batches: int) -> list[Row]:
     ]
 
 
-def load_random(args: Any, revision: str | None = None) -> Any:
-    config = transformers.AutoConfig.from_pretrained(args.model)
-    with job.DEVICE:  # a CPU would take minutes to draw the weights
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, attn_implementation=args.attention
-        )
-    return model.cpu()
-
-
-@contextlib.contextmanager
-def real_gpu() -> Iterator[None]:
-    job.join_ranks(timeout=600)
-    gc.collect()
-    torch.cuda.empty_cache()
-    with mock.patch.object(models, "load_pretrained", load_random):
-        yield
-
-
-def traced_peak(recipe: Any, args: Any, ranks: int, on_gpu: bool) -> int:
+def traced_peak(recipe: Any, args: Any, ranks: int) -> int:
     ranks_per_pass = getattr(args, "sequence_parallel_size", 1)
     tokens = max(args.microbatch_tokens * ranks_per_pass, args.max_model_len)
     copies = 1 if recipe.__name__ == SFT else ranks // ranks_per_pass  # in SFT a rank holds only its own rows
     rows: list[Any] = full_rows(tokens, args.max_model_len, 2 * copies)
-    with real_gpu() if on_gpu else fake_gpu(ranks) as fake:
+    with fake_gpu(ranks) as gpu:
         if recipe.__name__ == SFT:
             loaded = [recipe.load_policy(args, SimpleNamespace())]
         elif recipe.__name__ == DISTILL:
@@ -171,42 +144,32 @@ def traced_peak(recipe: Any, args: Any, ranks: int, on_gpu: bool) -> int:
             weight.grad = weight.detach().clone()
         recipe.optimizer_step(args, loaded[0], optimizer)
         gc.collect()
-        if fake:
-            fake.peak = fake.held
-        else:
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
+        gpu.peak = gpu.held
         with models.one_update(loaded[0], args.keeps_gathered):
             recipe.backward(args, *loaded, rows)
         recipe.optimizer_step(args, loaded[0], optimizer)
-    return fake.peak if fake else torch.cuda.max_memory_allocated()
+    return gpu.peak
 
 
-def compare(case: Case, on_gpu: bool = False) -> dict[str, float]:
+def compare(case: Case) -> dict[str, float]:
     recipe = importlib.import_module(case.recipe)
     with tempfile.TemporaryDirectory() as folder:
         given = parse_args(recipe.Args, flags_of(case, Path(folder)))
         args, work = rehearsal.resolved(recipe, given, case.ranks, CARD)
-        estimate = sum(footprint.trainer(args, work).values())
-        traced = traced_peak(recipe, args, case.ranks, on_gpu)
-    figures = {"traced GiB": traced / GB, "estimated GiB": estimate / GB, "ratio": estimate / traced}
-    if on_gpu:
-        figures["reserved GiB"] = torch.cuda.max_memory_reserved() / GB
-    return figures
+        estimate, traced = sum(footprint.trainer(args, work).values()), traced_peak(recipe, args, case.ranks)
+    return {"traced GiB": traced / GB, "estimated GiB": estimate / GB, "ratio": estimate / traced}
 
 
 def main(args: Args) -> None:
     result = provenance()
     missed = []
-    # With --cpu-offload, the 7B model would take over 100 GB of the host's memory.
-    on_one_gpu = [name for name, case in CASES.items() if case.ranks == 1 and "--cpu-offload" not in case.flags]
-    for name in args.only or (on_one_gpu if args.on_gpu else CASES):
-        result[name] = compare(CASES[name], args.on_gpu)
-        traced, estimate, ratio, *_ = result[name].values()
+    for name in args.only or CASES:
+        result[name] = compare(CASES[name])
+        traced, estimate, ratio = result[name].values()
         print(f"{name:<28} traced {traced:5.1f} GiB, estimated {estimate:5.1f}: {ratio:.2f}", flush=True)
         if not 1 <= ratio <= 4 / 3:
             missed.append(name)
-    report("memory_estimate" + "_gpu" * args.on_gpu, result, args.save)
+    report("memory_estimate", result, args.save)
     require(not missed, f"the estimate misses the trace of {missed}")
 
 

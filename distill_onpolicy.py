@@ -29,7 +29,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
 from pydantic import NonNegativeFloat, PositiveInt
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
@@ -156,13 +155,6 @@ def load_teacher(args: Args) -> TokenLogprobs:
     if hardware.attention_obstacle(own.attention, config, own.dtype, card):  # it may be of another family
         own.attention = hardware.best_attention(config, own.dtype, card)  # type: ignore[assignment]
     return load_policy(own, trainable=False)
-
-
-def teacher_digest(args: Args) -> str | None:
-    """Call this once the teacher is loaded: only then does the Hub's cache hold its weights."""
-    name = args.teacher or args.model
-    folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns="config.json")
-    return weights_digest(folder)
 
 
 def add_hint(episodes: list[Episode], demonstration: Episode) -> None:
@@ -559,7 +551,7 @@ def main(args: Args) -> None:
     if run.planned_steps:
         export.rehearse(policy.model, chat.tokenizer, chat.stop_ids, run.folder, args.export_dtype)
     teacher = load_teacher(args)
-    digest = teacher_digest(args)
+    digest = weights_digest(args.teacher or args.model)
     require(run.state.setdefault("teacher", digest) == digest, "cannot resume: the teacher's weights have changed")
     has_states = not (policy.uses_models_head or teacher.uses_models_head)
     problem = "the exact KL needs logits that follow from hidden states, and a model's do not"

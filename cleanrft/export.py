@@ -70,13 +70,14 @@ def export(
     args = ModelFlags(**{name: settings[name] for name in flag_types(ModelFlags) if name in settings})
     args.model = model_name or starting_model
     args.dtype, args.attention = "float32", "eager"  # nothing is computed
-    digests = {settings.get("model_weights"), weights_digest(args.model)} - {None}
-    if args.lora_rank and prefix != "generator/":  # the digest is the answerer's
-        require(len(digests) < 2, f"{checkpoint} was not trained from the weights that {args.model} now holds")
     if adapter:
         require(args.lora_rank, "--adapter needs a run with --lora-rank")
         require(not is_adapter(args.model), "this run started from an adapter, so its own has no base: drop --adapter")
-    chat = load_chat(args, settings.get("model_revision"))
+    revision = settings.get("model_revision")
+    chat = load_chat(args, revision)
+    if args.lora_rank and prefix != "generator/":  # the digest is the answerer's
+        digests = {settings.get("model_weights"), weights_digest(args.model, revision)} - {None}
+        require(len(digests) < 2, f"{checkpoint} was not trained from the weights that {args.model} now holds")
     chat.set_template_kwargs(stored["state"].get("chat_template_kwargs", {}))
     model = _starting_model(args, settings, len(chat.tokenizer), merges=not adapter)
     _load_weights(model, checkpoint, prefix)

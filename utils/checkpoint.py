@@ -18,6 +18,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from huggingface_hub import snapshot_download
 from torch.distributed.tensor import DTensor
 
 from utils import job, lifetime, memory, migration
@@ -79,8 +80,10 @@ def _checksums(folder: Path, own_files: list[str], group: Any = None) -> dict[st
     return {name: digest for share in job.all_gather(own, group) for name, digest in share.items()}
 
 
-def weights_digest(model: str) -> str | None:
-    """Tells a model folder from one that was trained further, by samples of its files. A Hub id has none."""
+def weights_digest(model: str, revision: str | None = None) -> str | None:
+    """Tells a model from one that was trained further, by samples of its files. Those of a Hub id are downloaded."""
+    if not Path(model).is_dir():
+        model = snapshot_download(model, revision=revision, allow_patterns="model*.safetensors")
     files = sorted(Path(model).glob("*.safetensors"))
     digest = hashlib.sha256()
     for path in files:

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 
+import huggingface_hub
 import noisy_selfplay
 import peft
 import pytest
@@ -139,6 +140,45 @@ def test_mistakes_get_a_message_and_overwrite_nothing(adapter, train, tmp_path):
         (moved / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(base)}))
         with pytest.raises(RunError, match=message):
             train(f"--model {moved}")
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Makes a folder the newest commit of the Hub's `someone/base`, in a cache that is read offline."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hub/models--someone--base"
+    (repository / "refs").mkdir(parents=True)
+
+    def publish(folder, commit):
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        (repository / "refs/main").write_text(commit)
+
+    return publish
+
+
+def test_a_model_from_the_hub_is_known_by_its_weights(train, tiny, publish, tmp_path):
+    flags = "--model someone/base --lora-rank 2"
+    publish(tiny, "a" * 40)
+    train(f"{flags} --total-steps 1")
+    publish(tiny, "b" * 40)  # as after an edit of its card
+    train(f"{flags} --total-steps 2 --resume")
+    publish(support.save_tiny_model(tmp_path / "other", initializer_range=0.2), "c" * 40)
+    with pytest.raises(RunError, match="model_weights was"):
+        train(f"{flags} --total-steps 3 --resume")
+    with pytest.raises(RunError, match="not trained from the weights"):
+        export(tmp_path / "run/checkpoints/step_2", tmp_path / "out")
+
+
+def test_a_checkpoint_without_a_digest_of_its_hub_model_resumes(train, tiny, publish, tmp_path):
+    flags = "--model someone/base --lora-rank 2"
+    publish(tiny, "a" * 40)
+    train(f"{flags} --total-steps 1")
+    state = tmp_path / "run/checkpoints/step_1/state.json"
+    stored = json.loads(state.read_text())
+    stored["settings"]["model_weights"] = None  # as earlier releases wrote it
+    state.write_text(json.dumps(stored))
+    assert train(f"{flags} --total-steps 2 --resume")[-1]["step"] == 2
 
 
 def test_adapters_are_not_put_on_other_weights(train, tiny, tmp_path):

@@ -130,15 +130,6 @@ def test_a_teacher_that_has_changed_is_refused_at_a_resume(train, teacher, tmp_p
         train(f"--teacher {own} --resume")
 
 
-def test_a_teacher_from_the_hub_is_known_by_its_weights(tiny, teacher, monkeypatch):
-    args = parse_args(distill.Args, ["--teacher", "someone/teacher"])
-    digests = []
-    for snapshot in (teacher, teacher, tiny):
-        monkeypatch.setattr(distill, "snapshot_download", lambda *_, folder=snapshot, **__: str(folder))
-        digests.append(distill.teacher_digest(args))
-    assert None not in digests and digests[0] == digests[1] != digests[2]
-
-
 def test_a_model_whose_logits_need_its_own_head_takes_only_the_sampled_loss(train, tiny, monkeypatch):
     monkeypatch.setattr(
         distill.forward_check, "prove_forward", lambda policy, exact: setattr(policy, "uses_models_head", True)

@@ -34,14 +34,15 @@ def _is_being_delivered(file: Path) -> bool:
     return folder.name == "tmp" and (folder.parent / "cur").is_dir()
 
 
-def mail_rows(source: str, tsv_quotes: str = "auto") -> Iterator[Located]:
+def mail_rows(source: str, tsv_quotes: str, version: int) -> Iterator[Located]:
     """Rows for `read_mail`: those of a table as they are, and each message as `{"raw": bytes}`."""
     path = Path(source).expanduser()
+    dialect = Dialect(tsv_quotes=tsv_quotes, last_column_wins=version == 1)  # as its runs were read
     if not path.exists():  # a Hub id
-        yield from Source(source).rows(COLUMNS)
+        yield from Source(source, dialect=dialect).rows(COLUMNS)
     for file in source_files(path):
         if suffix(file) in SUFFIXES:
-            yield from Source(str(file), dialect=Dialect(tsv_quotes=tsv_quotes)).rows(COLUMNS)
+            yield from Source(str(file), dialect=dialect).rows(COLUMNS)
         else:
             for number, raw in _messages(_lines(file)):
                 yield f"{file.name} line {number}", {"raw": raw}

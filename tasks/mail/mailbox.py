@@ -142,7 +142,7 @@ def _cached_database(source: str, cache: str, rows: list[Mail] | None, tsv_quote
             if rows:
                 build(path, numbered(rows, "mail"), source, version)
             else:
-                build(path, mail_rows(source, tsv_quotes), source, version)
+                build(path, mail_rows(source, tsv_quotes, version), source, version)
     except (OSError, sqlite3.Error) as error:
         raise RunError(f"the mail database {path} cannot be written (--mail-cache): {error}") from error
     return path

@@ -138,6 +138,16 @@ def test_a_lists_mail_is_in_the_inbox_of_each_reader(tmp_path):
     assert [box.message_ids(f"{name}@example.com") for name in ("x", "y", "list", "me")] == [["<1>"]] * 4
 
 
+def test_format_1_takes_the_last_of_two_columns_that_differ_in_case(tmp_path):
+    row = {"message_id": "a", "from": ME, "to": ME, "Subject": "first", "subject": "last", "body": "b"}
+    source = tmp_path / "mail.jsonl"
+    source.write_text(json.dumps(row))
+    box = open_mailbox(str(source), str(tmp_path), version=1)
+    assert box.database.execute("SELECT subject FROM emails").fetchall() == [("last",)]
+    with pytest.raises(RunError, match="named twice"):
+        open_mailbox(str(source), str(tmp_path))
+
+
 def test_format_1_keeps_the_name_and_the_digest_that_its_runs_know(tmp_path):
     source = one_mail_twice(tmp_path, {"message_id": "b", "to": ["y@example.com"]})
     box = open_mailbox(source, str(tmp_path), version=1)

@@ -18,7 +18,7 @@ from typing import Any
 from tasks import shop
 from tasks.sql_grading import Bird, Spider, canonical, is_right
 from tasks.sql_sandbox import ResultRow, compiles, open_file, restricted, stream
-from utils.chat import strip_reasoning
+from utils.chat import Message, strip_reasoning
 from utils.data import UnusableRow, text_cell
 from utils.errors import require
 
@@ -83,6 +83,12 @@ def mentions(answer: str, cell: str) -> bool:
     return bool(whole_word.search(answer) or whole_word.search(answer.replace(",", "")))
 
 
+def talks_past_call(reply: Message) -> bool:
+    """Whether words follow its last call. The result is not there yet, so they can only make one up."""
+    words = reply.get("text", "").split()  # all that it has beside its calls and its thought
+    return bool(words) and reply["content"].rstrip().endswith(words[-1])
+
+
 class Environment:
     def __init__(self, row: dict[str, Any]) -> None:
         self.question = "\n".join([text_cell(row, "question"), row.get("evidence") or ""]).strip()
@@ -128,13 +134,15 @@ class Environment:
     def step(self, reply: str) -> None:
         self.answer = strip_reasoning(reply).strip()
 
-    def reward(self) -> dict[str, float]:
+    def reward(self, transcript: list[Message]) -> dict[str, float]:
         """An episode is correct if its last query gives the right rows: the benchmark's execution accuracy."""
         self.correct = self.is_right_on_all_databases()
         return {
             "runs": 0.1 * (self.has_run or self.correct),
             "result": self.correct,
             "answer": 0.1 * (self.correct and self.states_result()),
+            # Large enough that one such episode lifts its group over the preset's --min-group-std.
+            "made_up": -0.5 * any(map(talks_past_call, transcript)),
         }
 
     def is_right_on_all_databases(self) -> bool:

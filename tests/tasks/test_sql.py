@@ -35,10 +35,10 @@ def databases(tmp_path):
     return folder
 
 
-def ask(chat, databases, sql, answer="Tom and Kit.", row=ROW):
+def ask(chat, databases, sql, answer="Tom and Kit.", row=ROW, around="{}"):
     call = f"<tool_call>{json.dumps({'name': 'query', 'arguments': {'sql': sql}})}</tool_call>"
     flags = f"--max-response-tokens 500 --task-args databases={databases} seconds=0.2"
-    return play(chat, "sql", [call, answer], flags, row)[0]
+    return play(chat, "sql", [around.format(call), answer], flags, row)[0]
 
 
 @pytest.mark.parametrize(
@@ -53,6 +53,21 @@ def ask(chat, databases, sql, answer="Tom and Kit.", row=ROW):
 def test_the_reward_is_for_the_rows_of_the_last_query(chat, databases, sql, answer, reward):
     episode = ask(chat, databases, sql, answer)
     assert (episode.reward, episode.correct) == (pytest.approx(reward), reward > 1)
+
+
+@pytest.mark.parametrize(
+    ("around", "reward"),
+    [
+        ("{}\n", 1.2),
+        ("I will list the cats.\n{}", 1.2),
+        ("<think>Tom, I guess.</think>{}", 1.2),
+        ("{}. The result is Felix.", 0.7),
+        ("I will list the cats.\n{}\nThey are Felix and Tom.\n", 0.7),
+    ],
+)
+def test_words_after_a_call_cost_reward_and_words_before_it_do_not(chat, databases, around, reward):
+    episode = ask(chat, databases, "SELECT name FROM cats ORDER BY name", around=around)
+    assert (episode.reward, episode.correct) == (pytest.approx(reward), True)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +121,7 @@ def is_correct(env, *queries):
             env.query(query)
         except sqlite3.OperationalError:  # the model would read it, and go on
             continue
-    env.reward()
+    env.reward([])
     env.close()
     return env.correct
 
@@ -209,7 +224,7 @@ def test_the_model_sees_the_result_of_its_query_as_it_wrote_it(databases):
     env = environments(databases)("SELECT COUNT(DISTINCT age) FROM dogs")
     assert env.query(env.right_query) == "3"
     env.step("There are 3.")
-    assert sum(env.reward().values()) == pytest.approx(1.2)
+    assert sum(env.reward([]).values()) == pytest.approx(1.2)
 
 
 def test_a_result_without_end_is_cut_and_earns_nothing(chat, databases):

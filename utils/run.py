@@ -72,7 +72,7 @@ class Run:
         fingerprint = derive_seed(*data)
         problem = "the ranks have read different data: is a file unlike on one node, or does the task draw its rows?"
         require(len(set(job.all_gather(fingerprint))) == 1, problem)
-        identity = settings(args) | {"fingerprint": fingerprint}
+        identity: dict[str, Any] = settings(args) | {"fingerprint": fingerprint}
         identity["model_weights"] = weights_digest(args.model, identity.get("model_revision"))
         first_format = migration.first_format(self.folder) if args.resume else migration.FORMAT
         self.checkpoints = Checkpoints(self.folder, args.keep_checkpoints, identity, first_format)

@@ -75,12 +75,12 @@ def export(
         require(not is_adapter(args.model), "this run started from an adapter, so its own has no base: drop --adapter")
     revision = settings.get("model_revision")
     chat = load_chat(args, revision)
-    if args.lora_rank and prefix != "generator/":  # the digest is the answerer's
-        digests = {settings.get("model_weights"), weights_digest(args.model, revision)} - {None}
-        require(len(digests) < 2, f"{checkpoint} was not trained from the weights that {args.model} now holds")
     chat.set_template_kwargs(stored["state"].get("chat_template_kwargs", {}))
     model = _starting_model(args, settings, len(chat.tokenizer), merges=not adapter)
-    _load_weights(model, checkpoint, prefix)
+    has_all_weights = _load_weights(model, checkpoint, prefix)
+    if not (has_all_weights or settings.get("model_config") or prefix == "generator/"):  # the digest is the answerer's
+        digests = {settings.get("model_weights"), weights_digest(args.model, revision)} - {None}
+        require(len(digests) < 2, f"{checkpoint} was not trained from the weights that {args.model} now holds")
     if args.lora_rank and not adapter:
         model = model.merge_and_unload()
     with _new_export(model, as_trained(chat, **_prompting(chat, stored)), chat.stop_ids, folder, dtype) as partial:
@@ -155,7 +155,8 @@ def _starting_model(args: ModelFlags, settings: dict[str, Any], tokenizer_size: 
     return model
 
 
-def _load_weights(model: Any, checkpoint: Path, prefix: str) -> None:
+def _load_weights(model: Any, checkpoint: Path, prefix: str) -> bool:
+    """Returns whether the checkpoint has all of the model's weights. It lacks those that were frozen."""
     reader = dcp.HuggingFaceStorageReader(str(checkpoint))
     stored = reader.read_metadata().state_dict_metadata
     # A colon marks what is no weight of the model, and a further slash what is another model's.
@@ -166,3 +167,4 @@ def _load_weights(model: Any, checkpoint: Path, prefix: str) -> None:
         fits = name in parameters and parameters[name].shape == getattr(stored[name], "size", None)
         require(fits, f"{checkpoint} was not trained from {model.name_or_path}, which has no such {name}")
     dcp.load({name: parameters[name] for name in names}, storage_reader=reader, no_dist=True)
+    return len(names) == len(parameters)

@@ -82,9 +82,14 @@ def _checksums(folder: Path, own_files: list[str], group: Any = None) -> dict[st
 
 def weights_digest(model: str, revision: str | None = None) -> str | None:
     """Tells a model from one that was trained further, by samples of its files. Those of a Hub id are downloaded."""
+    pattern = "*.safetensors"
     if not Path(model).is_dir():
-        model = snapshot_download(model, revision=revision, allow_patterns="model*.safetensors")
-    files = sorted(Path(model).glob("*.safetensors"))
+        pattern = "model*.safetensors"  # not a second copy in another layout, which vLLM may add to the cache
+        try:
+            model = snapshot_download(model, revision=revision, allow_patterns=pattern)
+        except OSError as error:
+            raise RunError(f"the weights of {model} did not load: {error}") from error
+    files = sorted(Path(model).glob(pattern))
     digest = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:

@@ -177,7 +177,7 @@ def upgrade(path: Path, stored: dict[str, Any], settings: dict[str, Any], data: 
     """Rewrite a checkpoint's `state.json`, in memory. It gets today's fingerprint if the run may go on with `data`."""
     if (best_loss := stored["state"].pop("best_loss", None)) is not None:  # only SFT had a best step
         stored["state"]["best_score"] = [-best_loss]
-    if stored["settings"].get("model_weights") is None:  # a Hub id had no digest
+    if stored["settings"].get("model_weights") is None and not Path(settings["model"]).is_dir():  # a Hub id had none
         stored["settings"].pop("model_weights", None)
     if stored["format_version"] < 4:
         stored["optimizers"] = _adamw_description(path)

@@ -72,8 +72,10 @@ class Run:
         fingerprint = derive_seed(*data)
         problem = "the ranks have read different data: is a file unlike on one node, or does the task draw its rows?"
         require(len(set(job.all_gather(fingerprint))) == 1, problem)
-        identity: dict[str, Any] = settings(args) | {"fingerprint": fingerprint}
-        identity["model_weights"] = weights_digest(args.model, identity.get("model_revision"))
+        flags = settings(args)
+        takes_weights = not flags.get("model_config")  # with a config, --model gives only the tokenizer
+        self.model_weights = weights_digest(args.model, flags.get("model_revision")) if takes_weights else None
+        identity = flags | {"fingerprint": fingerprint, "model_weights": self.model_weights}
         first_format = migration.first_format(self.folder) if args.resume else migration.FORMAT
         self.checkpoints = Checkpoints(self.folder, args.keep_checkpoints, identity, first_format)
         self.checkpoints.background = args.async_save
@@ -88,10 +90,7 @@ class Run:
             path, stored = newest
             stored["settings"] = {name: hidden_flag(name, value) for name, value in stored["settings"].items()}
             migration.upgrade(path, stored, identity, data)
-            unchanging = [*ALWAYS_FIXED, *fixed]
-            if args.lora_rank:  # a checkpoint holds only the adapters
-                unchanging.append("model_weights")
-            require_resumable(path, stored["settings"], identity, unchanging)
+            require_resumable(path, stored["settings"], identity, [*ALWAYS_FIXED, *fixed])
             say(f"Resuming from {path}")
             self.stored, self.state = stored, stored["state"]
             self.prompting |= self.state.pop("prompting", {}) | self.prompting
@@ -299,6 +298,11 @@ class Run:
     def register(self, policy: torch.nn.Module, *optimizers: torch.optim.Optimizer, prefix: str = "") -> None:
         """Checkpoints will hold what the policy trains, all that it has beside its model, and the optimizers' state."""
         self.trained.add(policy, optimizers, prefix)
+        has_frozen_weights = not all(parameter.requires_grad for parameter in policy.parameters())
+        if self.resumed and self.model_weights and has_frozen_weights:
+            before = self.stored["settings"].get("model_weights", self.model_weights)
+            problem = f"{self.args.model} now holds other weights, and the checkpoint has only those that were trained"
+            require(before == self.model_weights, f"cannot resume: {problem}")
 
     def save(self, further: Tensors | None = None) -> None:
         """What is registered, `state`, and any `further` tensors.

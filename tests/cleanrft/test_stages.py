@@ -1,5 +1,6 @@
 """One run's output as the next one's input: adapters, exports, schedules and what a run says of itself."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -162,9 +163,10 @@ def test_a_model_from_the_hub_is_known_by_its_weights(train, tiny, publish, tmp_
     publish(tiny, "a" * 40)
     train(f"{flags} --total-steps 1")
     publish(tiny, "b" * 40)  # as after an edit of its card
+    (tmp_path / "hub/models--someone--base/snapshots" / ("b" * 40) / "consolidated.safetensors").write_text("vLLM's")
     train(f"{flags} --total-steps 2 --resume")
     publish(support.save_tiny_model(tmp_path / "other", initializer_range=0.2), "c" * 40)
-    with pytest.raises(RunError, match="model_weights was"):
+    with pytest.raises(RunError, match="now holds other weights"):
         train(f"{flags} --total-steps 3 --resume")
     with pytest.raises(RunError, match="not trained from the weights"):
         export(tmp_path / "run/checkpoints/step_2", tmp_path / "out")
@@ -181,11 +183,31 @@ def test_a_checkpoint_without_a_digest_of_its_hub_model_resumes(train, tiny, pub
     assert train(f"{flags} --total-steps 2 --resume")[-1]["step"] == 2
 
 
+@pytest.mark.parametrize("freeze", ["", "--freeze *.mlp"])
+def test_the_base_may_change_only_if_the_checkpoint_holds_every_weight(tiny, tmp_path, freeze):
+    base = shutil.copytree(tiny, tmp_path / "base")
+    flags = f"--model {base} {freeze} --eval-size 2 --output-dir {tmp_path}/run".split()
+    sft.main(parse_args(sft.Args, [*flags, "--total-steps", "1"]))
+    support.save_tiny_model(base, initializer_range=0.2)
+    with pytest.raises(RunError, match="not trained from the weights") if freeze else contextlib.nullcontext():
+        export(tmp_path / "run/checkpoints/step_1", tmp_path / "out")
+    with pytest.raises(RunError, match="now holds other weights") if freeze else contextlib.nullcontext():
+        sft.main(parse_args(sft.Args, [*flags, "--total-steps", "2", "--resume"]))
+
+
+def test_a_model_from_a_config_needs_only_the_tokenizer_of_the_hub(tiny, publish, tmp_path, monkeypatch):
+    publish(tiny, "a" * 40)
+    monkeypatch.setattr("utils.checkpoint.snapshot_download", None)
+    flags = f"--model someone/base --model-config {tiny}/config.json --total-steps 1 --eval-size 2"
+    sft.main(parse_args(sft.Args, f"{flags} --output-dir {tmp_path}/run".split()))
+    assert (tmp_path / "run/final/model.safetensors").exists()
+
+
 def test_adapters_are_not_put_on_other_weights(train, tiny, tmp_path):
     base = shutil.copytree(tiny, tmp_path / "base")
     train(f"--model {base} --lora-rank 2 --total-steps 1")
     support.save_tiny_model(base, initializer_range=0.2)
-    with pytest.raises(RunError, match="model_weights was"):
+    with pytest.raises(RunError, match="now holds other weights"):
         train(f"--model {base} --lora-rank 2 --total-steps 2 --resume")
     with pytest.raises(RunError, match="not trained from the weights"):
         export(tmp_path / "run/checkpoints/step_1", tmp_path / "out")

@@ -26,7 +26,8 @@ from utils.run import Run
 
 def drive(folder, delay, tasks=24, stop_after=None, counts=None, **flags):
     """A loop with no model. Yields each step's number, its run and its episodes, whose `info` has task and version."""
-    args = grpo.Args(output_dir=str(folder), rollout="server", free_running=True, eval_interval=0, **flags)
+    flags |= {"model": str(folder.parent), "output_dir": str(folder)}  # a Hub id's weights would be downloaded
+    args = grpo.Args(rollout="server", free_running=True, eval_interval=0, **flags)
     run = Run(args, grpo.__file__, (), args.tasks_per_step, args.total_steps, args.max_items(tasks))
     engine = types.SimpleNamespace(version=run.step)
 

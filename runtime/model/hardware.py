@@ -73,6 +73,8 @@ def attention_obstacle(attention: str, config: Any, dtype: str, card: Card | Non
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if attention == "sdpa" and model_class and not model_class._supports_sdpa:
         return f"is not supported by {model_class.__name__}"
+    if attention == "sdpa" and config and getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        return "drops this model's cap on attention scores"  # Gemma 2's; in bf16, rounding hides that at the start
     if attention != "flex_attention":
         return None
     if card is None:
@@ -90,9 +92,8 @@ def attention_obstacle(attention: str, config: Any, dtype: str, card: Card | Non
 
 
 def best_attention(config: Any, dtype: str, card: Card | None) -> str:
-    """The fastest that is exact. transformers' SDPA drops the cap that Gemma 2 puts on attention scores."""
-    caps_scores = config and getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    for attention in ("flex_attention",) if caps_scores else ("flex_attention", "sdpa"):
+    """The fastest that is exact."""
+    for attention in ("flex_attention", "sdpa"):
         if attention_obstacle(attention, config, dtype, card) is None:
             return attention
     return "eager"

@@ -14,7 +14,7 @@ import grpo_multistep as grpo
 import sft_fsdp as sft
 from runtime.chat.template import Chat
 from runtime.engine.sampler import TransformersSampler
-from runtime.model import attention
+from runtime.model import attention, hardware
 from utils.episodes import Completion, Episode, Request
 from utils.errors import RunError
 
@@ -73,7 +73,14 @@ def test_the_layers_of_a_stateful_class_decide_whether_a_prompt_is_computed_once
     assert sum(computed) == (50 if shares else 200)
 
 
-def test_a_kernel_that_drops_the_cap_on_scores_is_replaced(tmp_path, capsys):
+def test_a_kernel_that_is_known_to_drop_the_cap_on_scores_is_refused(tmp_path):
+    args = grpo.Args(model=families.save("Gemma 2", tmp_path), dtype="bfloat16", attention="sdpa")
+    with pytest.raises(RunError, match="drops this model's cap on attention scores"):
+        grpo.resolve_args(args)
+
+
+def test_a_kernel_that_drops_the_cap_on_scores_is_replaced(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(hardware, "attention_obstacle", lambda *_: None)  # as for a family that we do not know
     gradients.compare(families.save("Gemma 2", tmp_path), attention="sdpa")
     assert "takes a slower one: eager attention\n" in capsys.readouterr().out
 

@@ -142,7 +142,7 @@ class Environment:
             "result": self.correct,
             "answer": 0.1 * (self.correct and self.states_result()),
             # Large enough that one such episode lifts its group over the preset's --min-group-std.
-            "made_up": -0.5 * any(map(talks_past_call, transcript)),
+            "made_up": -0.5 if any(map(talks_past_call, transcript)) else 0.0,
         }
 
     def is_right_on_all_databases(self) -> bool:
